@@ -1,0 +1,111 @@
+// Compiles the kernel once for each instruction set, picks one, and spreads it over torch's threads.
+#include "dispatch.h"
+
+// Library headers come before the target pragmas, so that no shared inline function uses AVX.
+#include <torch/csrc/stable/ops.h>
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <type_traits>
+
+#include "../edit.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(isa) \
+  PRAGMA(clang attribute push(__attribute__((target(isa))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(isa) PRAGMA(GCC push_options) PRAGMA(GCC target(isa))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+namespace dlmengine {
+namespace {
+
+// Tokens that share one pass over a weight row, and so the unit of work of a thread.
+constexpr int kGroup = 4;
+
+// kGroup * kColumns accumulators and their operands must fit the register file.
+namespace portable {
+constexpr int kLanes = 4, kColumns = 3;
+#include "kernel.h"
+}  // namespace portable
+
+#ifdef __x86_64__
+#define KERNEL_HAS_F16C
+BEGIN_TARGET("avx2,fma,f16c")
+namespace avx2 {
+constexpr int kLanes = 8, kColumns = 3;
+#include "kernel.h"
+}  // namespace avx2
+END_TARGET
+
+BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,fma,f16c")
+namespace avx512 {
+constexpr int kLanes = 16, kColumns = 4;
+#include "kernel.h"
+}  // namespace avx512
+END_TARGET
+#endif
+
+struct Kernel {
+  const char* name;
+  void (*run)(const Edit&, int64_t, int64_t);
+};
+
+const std::vector<Kernel> supported = [] {
+  std::vector<Kernel> found;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    found.push_back({"avx512", avx512::run});
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    found.push_back({"avx2", avx2::run});
+  }
+#endif
+  found.push_back({"portable", portable::run});
+  return found;
+}();
+
+std::atomic<size_t> active{0};
+
+}  // namespace
+
+std::vector<std::string> cpu_kernels() {
+  std::vector<std::string> names;
+  for (const Kernel& kernel : supported) names.emplace_back(kernel.name);
+  return names;
+}
+
+std::string cpu_kernel() { return supported[active].name; }
+
+void use_cpu_kernel(const std::string& name) {
+  const auto names = cpu_kernels();
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw std::invalid_argument("this CPU has no kernel named " + name);
+  active = found - names.begin();
+}
+
+void run_cpu(const Edit& e) {
+  const auto run = supported[active].run;
+  const int64_t groups = e.batch * ((e.length + kGroup - 1) / kGroup);
+  // Waking a thread costs a few microseconds: about this many multiply-adds.
+  constexpr int64_t kWorthAThread = 1 << 18;
+  const int64_t grain = 1 + kWorthAThread / (kGroup * e.width * e.features);
+  torch::stable::parallel_for(0, groups, grain,
+                              [&](int64_t begin, int64_t end) { run(e, begin, end); });
+}
+
+}  // namespace dlmengine

@@ -1,0 +1,18 @@
+// What Python may ask of the build. No tensor crosses here, so no libtorch_python is needed.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/dispatch.h"
+
+// setup.py gives the architectures of a CUDA build.
+#ifndef DLMENGINE_CUDA_ARCHS
+#define DLMENGINE_CUDA_ARCHS ""
+#endif
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("cpu_kernels", &dlmengine::cpu_kernels);
+  m.def("cpu_kernel", &dlmengine::cpu_kernel);
+  m.def("use_cpu_kernel", &dlmengine::use_cpu_kernel);
+  m.attr("cuda_archs") = DLMENGINE_CUDA_ARCHS;
+  m.attr("compiler") = __VERSION__;
+}
