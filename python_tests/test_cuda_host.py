@@ -45,7 +45,7 @@ def drivers(tmp_path_factory):
         pytest.skip("needs the CUDA toolkit's headers: nvcc is absent, or DLMENGINE_CUDA=0")
     folder = tmp_path_factory.mktemp("cuda_host")
     command = [
-        *["g++", "-std=c++20", "-O1", "-g1", "-pthread", "-fno-strict-aliasing"],
+        *["g++", "-std=c++20", "-O0", "-g1", "-pthread"],
         *["-fno-sanitize-recover=all", "-Wno-tsan", "-I", ROOT / "csrc"],
         *["-isystem", build["toolkit_of"](nvcc)[0] / "include"],
         ROOT / "python_tests/cuda_host/driver.cpp",
