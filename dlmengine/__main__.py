@@ -1,0 +1,3 @@
+from dlmengine.cli import main
+
+main()

@@ -1,0 +1,162 @@
+"""The diffusion transformer of MDLM and SEDD."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import BaseModel, PositiveInt
+from torch import Tensor, nn
+
+from dlmengine.backbones.base import Backbone, Spec
+from dlmengine.backbones.layers import Attention, Context, Linear, key_mask, pick, rotation
+from dlmengine.backbones.weights import Weights
+from dlmengine.errors import validate
+
+TIME_FEATURES = 256
+MODULATIONS = 6  # a block's: shift, scale and gate, for attention and then for the MLP
+
+
+class Config(BaseModel):
+    """Under MDLM's names."""
+
+    hidden_dim: PositiveInt
+    n_blocks: PositiveInt
+    n_heads: PositiveInt
+    cond_dim: PositiveInt
+    model_length: PositiveInt
+    vocab_size: PositiveInt  # the mask is the last id, and the end token the one before
+    time_conditioning: bool = False
+
+
+class SeddModel(BaseModel):
+    hidden_size: PositiveInt
+    n_blocks: PositiveInt
+    n_heads: PositiveInt
+    cond_dim: PositiveInt
+    length: PositiveInt = 1024
+    scale_by_sigma: Literal[True]
+
+
+class SeddGraph(BaseModel):
+    type: Literal["absorb"]
+
+
+class SeddNoise(BaseModel):
+    type: Literal["loglinear"]
+
+
+class SeddConfig(BaseModel):
+    tokens: PositiveInt
+    model: SeddModel
+    graph: SeddGraph
+    noise: SeddNoise
+
+
+def modulated_norm(x: Tensor, weight: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """The residual stream and its norms stay float32 in every dtype, as the authors' do."""
+    normed = F.layer_norm(x, x.shape[-1:], eps=1e-5)
+    return torch.addcmul(shift, normed, torch.addcmul(weight, weight, scale)).to(weight.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, weights: Weights, name: str, layer: int) -> None:
+        super().__init__()
+        d = config.hidden_dim
+        self.own = slice(layer * MODULATIONS, (layer + 1) * MODULATIONS)
+        self.attention_norm = weights.take(f"{name}.norm1.weight", d)
+        qkv = weights.take(f"{name}.attn_qkv.weight", 3 * d, d).chunk(3)
+        is_last = layer == config.n_blocks - 1
+        self.attention = Attention(qkv, None, config.n_heads, is_last, weights.tuned)
+        self.mix = weights.linear(f"{name}.attn_out", d, d, bias=False)
+        self.mlp_norm = weights.take(f"{name}.norm2.weight", d)
+        self.up = weights.linear(f"{name}.mlp.0", d, 4 * d, gelu="tanh")
+        self.down = weights.linear(f"{name}.mlp.2", 4 * d, d)
+
+    def forward(self, x: Tensor, context: Context, at: Tensor | None) -> Tensor:
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = context.modulation[self.own]
+        attended = self.attention(modulated_norm(x, self.attention_norm, shift, scale), context, at)
+        x = torch.addcmul(pick(x, at), gate, self.mix(attended))
+        wide = self.up(modulated_norm(x, self.mlp_norm, mlp_shift, mlp_scale))
+        return x.addcmul_(mlp_gate, self.down(wide))
+
+
+class DiT(Backbone):
+    def __init__(self, family: str, prefix: str, config: Config, weights: Weights) -> None:
+        super().__init__()
+        d, vocabulary, small = config.hidden_dim, config.vocab_size, config.cond_dim
+        self.spec = Spec(
+            family,
+            d,
+            config.n_blocks,
+            vocabulary,
+            config.model_length,
+            mask_id=vocabulary - 1,
+            pad_id=vocabulary - 2,
+            end_ids=(vocabulary - 2,),
+            barred_ids=(vocabulary - 1,),
+            is_timed=config.time_conditioning,
+        )
+        # The largest tensors come first, while there is room for their passing copies.
+        self.head = weights.linear(f"{prefix}output_layer.linear", d, vocabulary)
+        self.embedding = weights.take(f"{prefix}vocab_embed.embedding", vocabulary, d)
+        self.head_norm = weights.take(f"{prefix}output_layer.norm_final.weight", d)
+
+        # The stored frequencies are only checked: they must stay float32 in every dtype.
+        half = d // config.n_heads // 2
+        weights.take(f"{prefix}rotary_emb.inv_freq", half)
+        self.frequencies = 1 / 10_000 ** (torch.arange(half, device=weights.device) / half)
+
+        self.time_up = weights.linear(f"{prefix}sigma_map.mlp.0", TIME_FEATURES, small)
+        self.time_down = weights.linear(f"{prefix}sigma_map.mlp.2", small, small)
+        # All adaLN maps read the same vector, so they are one product.
+        names = [f"{prefix}blocks.{n}" for n in range(config.n_blocks)]
+        widths = {f"{name}.adaLN_modulation": MODULATIONS * d for name in names}
+        widths[f"{prefix}output_layer.adaLN_modulation"] = 2 * d
+        self.adaptive = Linear(
+            torch.cat([weights.take(f"{name}.weight", n, small) for name, n in widths.items()]),
+            torch.cat([weights.take(f"{name}.bias", n) for name, n in widths.items()]),
+            weights.tuned,
+        )
+        self.timeless = self.modulation(torch.zeros(1, device=weights.device))
+        self.blocks = nn.ModuleList(Block(config, weights, name, n) for n, name in enumerate(names))
+
+    def modulation(self, sigma: Tensor) -> Sequence[Tensor]:
+        half = TIME_FEATURES // 2
+        rates = torch.exp(-math.log(10_000) * torch.arange(half, device=sigma.device) / half)
+        angles = sigma.float()[:, None, None] * rates
+        features = torch.cat([angles.cos(), angles.sin()], -1).to(self.dtype)
+        condition = F.silu(self.time_down(F.silu(self.time_up(features))))
+        return self.adaptive(condition).float().split(self.spec.width, -1)
+
+    def embed(
+        self, ids: Tensor, real: Tensor | None, sigma: Tensor | None
+    ) -> tuple[Tensor, Context]:
+        modulation = self.timeless
+        if self.spec.is_timed:
+            assert sigma is not None
+            modulation = self.modulation(sigma)
+        context = Context(key_mask(real), rotation(ids, real, self.frequencies), modulation)
+        return F.embedding(ids, self.embedding).float(), context
+
+    def finish(self, x: Tensor, context: Context) -> Tensor:
+        return modulated_norm(x, self.head_norm, *context.modulation[-2:])
+
+
+def build_mdlm(config: dict[str, Any], weights: Weights) -> Backbone:
+    return DiT("mdlm", "backbone.", validate(Config, config, "config.json"), weights)
+
+
+def build_sedd(config: dict[str, Any], weights: Weights) -> Backbone:
+    sedd = validate(SeddConfig, config, "config.json")
+    renamed = Config(
+        hidden_dim=sedd.model.hidden_size,
+        n_blocks=sedd.model.n_blocks,
+        n_heads=sedd.model.n_heads,
+        cond_dim=sedd.model.cond_dim,
+        model_length=sedd.model.length,
+        vocab_size=sedd.tokens + 1,
+        time_conditioning=True,
+    )
+    return DiT("sedd", "", renamed, weights)

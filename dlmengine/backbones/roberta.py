@@ -1,0 +1,126 @@
+"""RoBERTa, a masked language model, as a denoiser."""
+
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from pydantic import BaseModel, PositiveInt
+from torch import Tensor, nn
+
+from dlmengine.backbones.base import Backbone, Spec
+from dlmengine.backbones.layers import Context, Linear, key_mask, pick
+from dlmengine.backbones.weights import Weights
+from dlmengine.errors import validate
+
+UNKNOWN_ID = 3
+
+
+class Config(BaseModel):
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    vocab_size: PositiveInt
+    max_position_embeddings: PositiveInt
+    type_vocab_size: PositiveInt = 2
+    layer_norm_eps: float = 1e-12
+    bos_token_id: int = 0
+    pad_token_id: int = 1
+    eos_token_id: int = 2
+    mask_token_id: int | None = None
+    # The maths below covers only these values.
+    hidden_act: Literal["gelu"] = "gelu"
+    position_embedding_type: Literal["absolute"] = "absolute"
+    tie_word_embeddings: Literal[True] = True
+    is_decoder: Literal[False] = False
+
+
+class Norm(nn.Module):
+    def __init__(self, config: Config, weights: Weights, name: str) -> None:
+        super().__init__()
+        self.weight = weights.take(f"{name}.weight", config.hidden_size)
+        self.bias = weights.take(f"{name}.bias", config.hidden_size)
+        self.epsilon = config.layer_norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, weights: Weights, layer: int) -> None:
+        super().__init__()
+        name, d, wide = (
+            f"roberta.encoder.layer.{layer}",
+            config.hidden_size,
+            config.intermediate_size,
+        )
+        self.attention = weights.attention(
+            {f"{name}.attention.self.{part}": d for part in ("query", "key", "value")},
+            d,
+            bias=True,
+            heads=config.num_attention_heads,
+            is_last=layer == config.num_hidden_layers - 1,
+        )
+        self.mix = weights.linear(f"{name}.attention.output.dense", d, d)
+        self.attention_norm = Norm(config, weights, f"{name}.attention.output.LayerNorm")
+        self.up = weights.linear(f"{name}.intermediate.dense", d, wide, gelu="none")
+        self.down = weights.linear(f"{name}.output.dense", wide, d)
+        self.mlp_norm = Norm(config, weights, f"{name}.output.LayerNorm")
+
+    def forward(self, x: Tensor, context: Context, at: Tensor | None) -> Tensor:
+        x = self.attention_norm(self.mix(self.attention(x, context, at)).add_(pick(x, at)))
+        return self.mlp_norm(self.down(self.up(x)).add_(x))
+
+
+class Roberta(Backbone):
+    unused_tensors = (
+        "roberta.pooler.dense.weight",
+        "roberta.pooler.dense.bias",
+        "roberta.embeddings.position_ids",
+        "lm_head.decoder.weight",  # tied
+        "lm_head.decoder.bias",
+    )
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__()
+        d, vocabulary, name = config.hidden_size, config.vocab_size, "roberta.embeddings"
+        mask = vocabulary - 1 if config.mask_token_id is None else config.mask_token_id
+        start, pad, end = config.bos_token_id, config.pad_token_id, config.eos_token_id
+        self.spec = Spec(
+            "roberta",
+            d,
+            config.num_hidden_layers,
+            vocabulary,
+            max_length=config.max_position_embeddings - pad - 1,
+            mask_id=mask,
+            pad_id=pad,
+            end_ids=(end,),
+            barred_ids=(mask, start, pad, end, UNKNOWN_ID),
+            frame=(start, end),
+        )
+        self.embedding = weights.take(f"{name}.word_embeddings.weight", vocabulary, d)
+        self.positions = (
+            weights.take(f"{name}.position_embeddings.weight", config.max_position_embeddings, d)
+            + weights.take(f"{name}.token_type_embeddings.weight", config.type_vocab_size, d)[0]
+        )
+        self.embedding_norm = Norm(config, weights, f"{name}.LayerNorm")
+        self.blocks = nn.ModuleList(Block(config, weights, n) for n in range(self.spec.depth))
+        self.dense = weights.linear("lm_head.dense", d, d, gelu="none")
+        self.head_norm = Norm(config, weights, "lm_head.layer_norm")
+        bias = weights.take("lm_head.bias", vocabulary)
+        self.head = Linear(self.embedding, bias, weights.tuned, shared=True)
+
+    def embed(
+        self, ids: Tensor, real: Tensor | None, sigma: Tensor | None
+    ) -> tuple[Tensor, Context]:
+        # RoBERTa numbers positions from just above the pad id, and skips pads.
+        counted = ids != self.spec.pad_id if real is None else (ids != self.spec.pad_id) & real
+        positions = counted.cumsum(1) * counted + self.spec.pad_id
+        x = F.embedding(ids, self.embedding) + F.embedding(positions, self.positions)
+        return self.embedding_norm(x), Context(key_mask(real))
+
+    def finish(self, x: Tensor, context: Context) -> Tensor:
+        return self.head_norm(self.dense(x))
+
+
+def build(config: dict[str, Any], weights: Weights) -> Backbone:
+    return Roberta(validate(Config, config, "config.json"), weights)

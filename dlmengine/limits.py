@@ -1,0 +1,22 @@
+"""What is refused at once. Each limit is far above real use; docs/generating.md lists them."""
+
+from numbers import Integral
+
+from dlmengine.errors import InputError
+
+MAX_STEPS = 65_536
+MAX_LENGTH = 131_072
+MAX_PROMPT_CHARACTERS = 1_000_000
+MAX_SAMPLES_PER_PROMPT = 100_000
+MAX_BATCH_SIZE = 4_096
+MAX_SEED = 2**63 - 1
+# Far larger states overflow inside an RMS norm, which then returns zeros rather than NaN.
+MAX_STRENGTH = 1e9
+
+
+def whole_number(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputError(f"{name} must be a whole number, not {value!r:.80}.")
+    if not least <= int(value) <= most:
+        raise InputError(f"{name} must be from {least} to {most}, not {value}.")
+    return int(value)

@@ -1,0 +1,73 @@
+"""The compiled op: loading it, and holding it to the reference on each device."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlmengine.errors import BuildError
+from dlmengine.steering.reference import steer_reference
+
+try:
+    import dlmengine._C as extension  # after torch, whose libraries it links
+except ImportError as failure:
+    raise BuildError(
+        f"dlmengine's compiled extension did not load ({failure}). In a clone, build it with "
+        "`make install` or `pip install --no-build-isolation -e .`. After `pip install .`, run "
+        "from outside the clone, whose unbuilt source hides the installed package."
+    ) from failure
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+# Takes the arguments of `steer_reference`, and edits x in place.
+steer_ = torch.ops.dlmengine.steer_.default
+
+
+@torch.library.register_fake("dlmengine::steer_")
+def _edits_in_place(*arguments: Any, **options: Any) -> None:
+    return None
+
+
+def kernel_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu ({extension.cpu_kernel()})"
+    if device.type != "cuda":
+        raise BuildError(f"dlmengine has kernels for cpu and cuda, not for {device.type}.")
+    if not extension.cuda_archs:
+        raise BuildError(
+            "This dlmengine was built without CUDA. Install the CUDA toolkit, put nvcc on PATH, "
+            "leave DLMENGINE_CUDA unset, and install dlmengine again."
+        )
+    return f"cuda ({extension.cuda_archs})"
+
+
+def check_kernel(device: torch.device, dtype: torch.dtype) -> None:
+    """Run small cases, vector-aligned and not, and raise if one differs from the reference."""
+    name = kernel_name(device)
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    for width, clamp in ((67, True), (128, True), (128, False)):
+        x = noise(3, 19, width).to(dtype)
+        row, step = torch.tensor([[1, 0, 2], [2, 0, 1]], device="cpu")
+        weights = noise(2, 13), noise(13, width) / 8, noise(13), noise(13, width) / 4
+        arguments = (x, noise(2, 3, 1, 2), row, step, 0, *weights, clamp, noise(3, 19) > -1)
+        expected = steer_reference(*arguments)
+        copies = [a.to(device, copy=True) if isinstance(a, Tensor) else a for a in arguments]
+        steer_(*copies)
+        edited = torch.as_tensor(copies[0]).cpu()
+        if not torch.allclose(edited, expected, rtol=torch.finfo(dtype).eps, atol=1e-4):
+            raise BuildError(
+                f"The {name} kernel disagrees with the reference in {dtype}, by up to "
+                f"{(edited - expected).abs().max():.3g}. Do not trust this build: reinstall "
+                "dlmengine, and report the output of `dlmengine doctor` if it happens again."
+            )
+
+
+@functools.cache
+def check_once(device: torch.device) -> None:
+    for dtype in DTYPES.values():
+        check_kernel(device, dtype)

@@ -1,0 +1,102 @@
+"""The parts of a pack. The pydantic ones are stored as they stand, in its JSON metadata."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
+from torch import Tensor
+
+from dlmengine.sae.model import Normalization
+
+Gate = Literal["relu", "linear", "native"]
+Feature = tuple[str, int]  # its SAE's hash, and its id there
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")
+
+
+class ModelIdentity(Record):
+    id: str  # a hub id, or a folder's name
+    revision: str | None  # None for a folder
+    fingerprint: str  # of the weights, so that a copy in a folder counts as the same model
+
+    def matches(self, other: "ModelIdentity") -> bool:
+        """The fingerprint only samples the weights, so two hub models must share a name too."""
+        names = {model.id.split("/")[-1].lower() for model in (self, other) if model.revision}
+        return self.fingerprint == other.fingerprint and len(names) < 2
+
+
+class SaeIdentity(Record):
+    is_topk: bool
+    location: str | None = None  # stored only where the pack cannot steer without the SAE
+
+
+class Calibration(Record):
+    """One pole under one schedule."""
+
+    recommended: PositiveFloat
+    alpha_star: PositiveFloat  # the least strength that reaches the control threshold
+    confidence: float  # the judge's, at the recommended strength
+
+
+class Sensitivity(Record):
+    """Theorem 1's s and c for each block of steps, with standard errors."""
+
+    gain: Annotated[list[float], Field(min_length=1)]
+    gain_error: list[NonNegativeFloat]
+    cost: list[PositiveFloat]
+    cost_error: list[NonNegativeFloat]
+    strength: PositiveFloat  # at which they were measured
+    samples: int
+    sampler: str
+
+    @model_validator(mode="after")
+    def _one_of_each_per_block(self) -> "Sensitivity":
+        if len({len(self.gain), len(self.gain_error), len(self.cost), len(self.cost_error)}) > 1:
+            raise ValueError("gain, cost and their errors differ in length")
+        return self
+
+
+class Pole(Record):
+    name: str
+    fractions: dict[int, Annotated[list[NonNegativeFloat], Field(min_length=1)]] = {}  # by layer
+    sampler: str | None = None  # under which the fractions were measured
+    calibration: dict[str, Calibration] = {}  # by schedule
+    sensitivity: Sensitivity | None = None
+    warnings: list[str] = []
+
+
+class JudgeSpec(Record):
+    """A hub classifier or, with `classes`, a logistic head on that model's embeddings."""
+
+    model: str
+    labels: dict[str, str]  # each pole's class
+    classes: list[str] | None = None
+
+    def __str__(self) -> str:
+        return f"a logistic head on {self.model}" if self.classes else self.model
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The features selected at one layer, by any attribute."""
+
+    features: list[Feature]
+    w_enc: Tensor  # [K, width]
+    b_enc: Tensor  # [K]
+    w_dec: Tensor  # [K, width]
+    threshold: Tensor  # [K]; zero except for JumpReLU
+    normalization: Normalization = "none"
+
+
+@dataclass(frozen=True, eq=False)
+class Attribute:
+    """A positive strength moves toward the first pole."""
+
+    poles: list[Pole]
+    delta: dict[int, Tensor]  # by layer, [K]; zero at other attributes' features
+    cohens_d: dict[int, Tensor] = field(default_factory=dict)
+    vectors: dict[str, dict[int, Tensor]] = field(default_factory=dict)  # by baseline, then layer
+    judge: JudgeSpec | None = None
+    judge_head: Tensor | None = None  # [classes, embedding width + 1], the bias last

@@ -1,0 +1,139 @@
+"""From a request's `steer` and `schedule` to its row of the α table (Eq. 2)."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import NamedTuple
+
+import numpy as np
+
+from dlmengine.errors import InputError, unknown
+from dlmengine.limits import MAX_STEPS, MAX_STRENGTH
+from dlmengine.steering.optimal import Array, equal_cost_factor, optimal_weights
+from dlmengine.steering.pack import Pack
+from dlmengine.steering.records import Pole
+
+Steer = str | Sequence[str] | Mapping[str, float | None] | None
+Weights = str | Sequence[float]
+Schedule = Weights | Mapping[str, Weights]
+
+SCHEDULES = ("uniform", "adaptive", "uniform+e", "adaptive+e", "optimal")
+
+
+class Dose(NamedTuple):
+    """One steered pole of one row."""
+
+    pole: str
+    strength: float  # as given, or as recommended
+    attribute: int
+    alpha: Array  # [blocks of steps, layers]: signed, with every factor of Eq. 2 applied
+
+
+def named_strengths(steer: Steer) -> dict[str, float | None]:
+    """Every spelling of `steer` as {pole: strength}, where None asks for the recommended one."""
+    if steer is None or isinstance(steer, str):
+        return {steer: None} if steer else {}
+    if isinstance(steer, Sequence) and all(isinstance(pole, str) for pole in steer):
+        return dict.fromkeys(steer)
+    if not isinstance(steer, Mapping):
+        raise InputError(f"steer takes a pole, poles, or {{pole: strength}}, not {steer!r:.80}.")
+    for pole, strength in steer.items():
+        is_number = isinstance(strength, Real) and not isinstance(strength, bool)
+        if strength is not None and not (is_number and abs(strength) <= MAX_STRENGTH):
+            raise InputError(
+                f"The strength of {pole!r} is {strength!r:.80}. It must be a finite number, "
+                f"at most {MAX_STRENGTH:g} in size."
+            )
+    return {pole: None if given is None else float(given) for pole, given in steer.items()}
+
+
+def stretch(weights: Array, steps: int) -> Array:
+    """Spread the first axis over `steps`: each weight repeats, or a step averages several."""
+    if len(weights) <= steps:
+        return weights[np.arange(steps) * len(weights) // steps]
+    starts = np.arange(steps + 1) * len(weights) // steps
+    return np.stack([part.mean(0) for part in np.split(weights, starts[1:-1])])
+
+
+def checked_weights(weights: object) -> str | Array:
+    if isinstance(weights, str):
+        if weights not in SCHEDULES:
+            raise unknown("schedule", weights, SCHEDULES)
+        return weights
+    try:
+        values = np.asarray(weights, dtype=float)
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if values.ndim != 1 or not 0 < len(values) <= MAX_STEPS or not (abs(values) <= 1e6).all():
+        raise InputError(
+            f"A schedule is a name or a list of 1 to {MAX_STEPS} finite weights, "
+            f"not {weights!r:.80}."
+        )
+    return values
+
+
+def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[Dose]:
+    """Check one row's steering against the pack, and work out each pole's α."""
+    if isinstance(schedule, Mapping):
+        by_pole = {pole: checked_weights(weights) for pole, weights in schedule.items()}
+        for pole in by_pole:
+            pack._find(pole)
+    else:
+        by_pole = dict.fromkeys(pack.poles, checked_weights(schedule))
+
+    doses, alpha_stars = [], {}
+    for name, given in named_strengths(steer).items():
+        attribute, side = pack._find(name)
+        poles = pack.attributes[attribute].poles
+        # negative=2 is positive=-2, so the sign of α picks whose measurements apply.
+        toward = poles[(side + ((given or 0) < 0)) % len(poles)]
+        weights = by_pole.get(name, by_pole.get(toward.name, "uniform"))
+        mode = weights.removesuffix("+e") if isinstance(weights, str) else "uniform"
+        if isinstance(weights, str):
+            profile = _profile(pack, toward, mode)
+        else:
+            profile = weights[:, None]
+        strength = recommended(toward, mode) if given is None else given
+        if isinstance(weights, str) and weights.endswith("+e") and given:
+            if mode not in toward.calibration:
+                raise _lacks(pack, toward, f"calibration for {weights}", "dlmengine fit")
+            alpha_stars[name] = toward.calibration[mode].alpha_star
+        alpha = profile * (-strength if side else strength)
+        doses.append(Dose(name, strength, list(pack.attributes).index(attribute), alpha))
+
+    ratios = {name: star / max(alpha_stars.values()) for name, star in alpha_stars.items()}
+    return [dose._replace(alpha=dose.alpha * ratios.get(dose.pole, 1)) for dose in doses]
+
+
+def recommended(pole: Pole, mode: str) -> float:
+    if mode == "optimal" and pole.sensitivity:
+        factor = equal_cost_factor(optimal_weights(pole.sensitivity), pole.sensitivity.cost)
+        return recommended(pole, "uniform") * factor
+    return pole.calibration[mode].recommended if mode in pole.calibration else 1.0
+
+
+def _profile(pack: Pack, pole: Pole, mode: str) -> Array:
+    """Temporal weights as [blocks, layers], or [blocks, 1] where all layers share them."""
+    if mode == "adaptive":
+        if not pole.fractions:
+            raise _lacks(pack, pole, "block fractions for adaptive", "dlmengine fit")
+        flat = [1.0] * len(next(iter(pole.fractions.values())))
+        fractions = np.array([pole.fractions.get(layer, flat) for layer in pack.layers]).T
+        return fractions / fractions.max(0)  # Eq. 4
+    if mode == "optimal":
+        if not pole.sensitivity:
+            raise _lacks(pack, pole, "sensitivity for optimal", "dlmengine fit --sensitivity")
+        return np.array(optimal_weights(pole.sensitivity))[:, None]
+    return np.ones((1, 1))
+
+
+def _lacks(pack: Pack, pole: Pole, what: str, command: str) -> InputError:
+    return InputError(f"{pack.name} has no {what} on {pole.name!r}; `{command}` measures that.")
+
+
+def alpha_table(pack: Pack, rows: Sequence[Sequence[Dose]], steps: Sequence[int]) -> np.ndarray:
+    """α as [rows, steps, layers, attributes]. A row with fewer steps than the most ends in zeros."""
+    table = np.zeros((len(rows), max(steps), len(pack.layers), len(pack.attributes)), np.float32)
+    for row, doses, count in zip(table, rows, steps, strict=True):
+        for dose in doses:
+            row[:count, :, dose.attribute] += stretch(dose.alpha, count)
+    return table
