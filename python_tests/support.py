@@ -1,0 +1,156 @@
+"""What the tests share: tiny checkpoints, random SAEs and packs, and the edit done the slow way."""
+
+import json
+import shutil
+import string
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from dlmengine import Pack
+from dlmengine.backbones.loading import dry_run
+from dlmengine.sae import SAE
+from dlmengine.steering.records import Calibration, Pole
+
+DATA = Path(__file__).parent / "data"
+ROOT = Path(__file__).parent.parent
+PAPER_MODELS = ("mdlm", "sedd", "llada", "dream")
+MODELS = ("roberta", *PAPER_MODELS)
+POLES = {
+    "sentiment": ("positive", "negative"),
+    "topic": ("sports", "business"),
+    "style": ("formal", "informal"),
+}
+# Every tiny checkpoint has this width and these blocks.
+WIDTH, LAYERS = 32, (0, 1, 2)
+
+TINY_ROBERTA = {
+    "model_type": "roberta",
+    "hidden_size": WIDTH,
+    "intermediate_size": 64,
+    "num_hidden_layers": len(LAYERS),
+    "num_attention_heads": 4,
+    "vocab_size": 96,
+    "max_position_embeddings": 130,
+    "type_vocab_size": 1,
+    "layer_norm_eps": 1e-5,
+}
+CHAT_TEMPLATE = "{% for m in messages %}({{ m.content }}){% endfor %}:"
+GREEK_AND_CYRILLIC = "".join(map(chr, [*range(0x3B1, 0x3CA), *range(0x430, 0x450)]))
+
+
+def random_sae(width=WIDTH, features=64, seed=0, **fields):
+    """Unit decoder rows. `fields` are the SAE's own: layer, k, threshold, normalization."""
+    generator = torch.Generator().manual_seed(seed)
+    w_enc, w_dec = torch.randn(2, features, width, generator=generator)
+    b_enc, b_dec = (torch.randn(n, generator=generator) / 4 for n in (features, width))
+    return SAE(w_enc / width**0.5, b_enc, w_dec / w_dec.norm(dim=1, keepdim=True), b_dec, **fields)
+
+
+def random_saes(width=WIDTH, layers=LAYERS, features=64, seed=0, **fields):
+    """The SAEs that `random_pack` selects from, given the same arguments."""
+    return {n: random_sae(width, features, 100 * seed + n, layer=n, **fields) for n in layers}
+
+
+def random_pack(
+    width=WIDTH, layers=LAYERS, features=64, seed=0, selected=8, gate="relu", poles=POLES, **fields
+):
+    """A pack for any model, with `selected` features of either sign for each attribute and layer.
+
+    The nth pole has block fractions, the recommended strength n + 1 (n + 2 under adaptive), and an
+    α* of half that.
+    """
+    generator = torch.Generator().manual_seed(seed)
+
+    def shifts():
+        ids = torch.randperm(features, generator=generator)[:selected].tolist()
+        return dict(zip(ids, torch.randn(selected, generator=generator).tolist(), strict=True))
+
+    def pole(name):
+        n = [each for pair in poles.values() for each in pair].index(name)
+        return Pole(
+            name=name,
+            fractions={at: (torch.rand(4, generator=generator) + 0.1).tolist() for at in layers},
+            calibration={
+                mode: Calibration(recommended=size, alpha_star=size / 2, confidence=0.9)
+                for mode, size in (("uniform", n + 1), ("adaptive", n + 2))
+            },
+        )
+
+    saes = random_saes(width, layers, features, seed, **fields)
+    pack = Pack.from_features(saes, {name: {n: shifts() for n in layers} for name in poles}, gate)
+    attributes = {
+        name: replace(attribute, poles=[pole(each) for each in poles[name]])
+        for name, attribute in pack.attributes.items()
+    }
+    return replace(pack, attributes=attributes)
+
+
+def dense_shift(pack, sae, layer, steer):
+    """Σ α δ over the whole dictionary, for `steer` as {pole: strength}."""
+    shift = torch.zeros(sae.features)
+    ids = [feature for _, feature in pack.layers[layer].features]
+    for attribute in pack.attributes.values():
+        for sign, pole in zip((1, -1), attribute.poles, strict=False):
+            shift[ids] += sign * steer.get(pole.name, 0) * attribute.delta[layer]
+    return shift
+
+
+def whole_dictionary_edit(x, sae, shift, gate="relu"):
+    """The paper's hook, in float64: encode, shift, clamp, decode, and add back the SAE's error.
+
+    It shares no code with the engine, and covers SAEs that do not normalise their input.
+    """
+    states, w_enc, b_enc, w_dec, b_dec = (
+        t.double() for t in (x, sae.w_enc, sae.b_enc, sae.w_dec, sae.b_dec)
+    )
+    h = (states @ w_enc.T + b_enc).relu()
+    if gate == "native" and sae.k is not None:
+        h = h * (h >= h.topk(sae.k).values[..., -1:])
+    if gate == "native" and sae.threshold is not None:
+        h = h * (h > sae.threshold)
+    shifted = h + shift if gate == "linear" else (h + shift).relu()
+    error = states - (h @ w_dec + b_dec)
+    return (shifted @ w_dec + b_dec + error).to(x.dtype)
+
+
+def write_random_checkpoint(folder, config, seed=0):
+    """A folder in the hub's layout, with every parameter random."""
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for name, shape in dry_run(config)[1].shapes.items():
+        noise = torch.randn(shape, generator=generator)
+        if len(shape) == 2:
+            tensors[name] = noise * 1.5 / shape[1] ** 0.5
+        else:
+            tensors[name] = noise / 10 + name.endswith("weight")
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def copy_checkpoint(source, folder, **config):
+    """A copy that a test may change, with `config` laid over its config.json."""
+    shutil.copytree(source, folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return folder
+
+
+def add_tokenizer(folder, chat_template=None):
+    """One token for each character, in lower case. Any other character reads as "?"."""
+    spec = dry_run(json.loads((folder / "config.json").read_text()))[0].spec
+    special = {i: f"<|{i}|>" for i in sorted({*spec.barred_ids, *spec.end_ids})}
+    letters = iter(" ?.,:()" + string.ascii_lowercase + string.digits + GREEK_AND_CYRILLIC)
+    vocabulary = {special.get(i) or next(letters): i for i in range(spec.vocabulary)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="?"))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Lowercase(), decoders.Fuse()
+    tokenizer.add_special_tokens(list(special.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": chat_template} if chat_template else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
