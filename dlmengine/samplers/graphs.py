@@ -18,7 +18,7 @@ from dlmengine.steering import Steering
 
 MAX_GRAPHS = 8
 
-Step = Callable[[], None]
+Step = Callable[[], object]
 Capture = Callable[[Step, torch.device], Step]
 
 _one_capture_at_a_time = threading.Lock()
@@ -114,10 +114,10 @@ class StaticDenoiser(Denoiser):
                 recording.replay()
                 yield
         finally:
-            # The buffers go back to the cache, where another run may overwrite them.
-            self.stepper = replace(
-                self.stepper, batch=Batch(*(t.clone() for t in self.stepper.batch))
-            )
+            # Another run may overwrite the buffers next, on any stream. A copy to the host also
+            # waits for the replays to end.
+            kept = Batch(*(tensor.to("cpu", copy=True) for tensor in self.stepper.batch))
+            self.stepper = replace(self.stepper, batch=kept)
             self.cache.put(key, recording)
 
     def _record(self, fresh: Batch) -> Recording:

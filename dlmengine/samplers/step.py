@@ -42,9 +42,11 @@ class Stepper:
     may_sync: bool
 
     @torch.inference_mode()
-    def step(self, shape: Shape) -> None:
+    def step(self, shape: Shape) -> tuple[View, Tensor, Tensor]:
+        """Return, for those who measure it: the view, its features, and what was revealed."""
         view = self.view(shape)
-        drawn, score = self.propose(view, self.features(view, self.steering))
+        features = self.features(view, self.steering)
+        drawn, score = self.propose(view, features)
         revealed = view.is_candidate & (score > -torch.inf)
         if self.sampling.sampler == "confidence":
             # A stable sort breaks ties leftmost first.
@@ -53,6 +55,7 @@ class Stepper:
         canvas = self.batch.canvas[: shape.rows]
         canvas.scatter_(1, view.at, torch.where(revealed, drawn, canvas.gather(1, view.at)))
         self.batch.tick.add_(1)
+        return view, features, revealed
 
     def view(self, shape: Shape) -> View:
         batch, spec, rows = self.batch, self.model.spec, shape.rows

@@ -1,0 +1,92 @@
+"""Measures of text (the paper's C.9), and their summary over the samples of one condition."""
+
+import re
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel
+
+RESAMPLES = 1000
+
+
+class Scored(BaseModel):
+    text: str
+    confidence: dict[str, float]  # by pole
+    perplexity: float | None  # None for a text of one token
+
+
+class Summary(BaseModel):
+    samples: int
+    confidence: dict[str, float]  # each pole's mean
+    control: float  # the geometric mean over the target poles
+    control_interval: tuple[float, float]
+    arithmetic: float
+    perplexity: float  # the median: one garbled sample would swamp a mean
+    perplexity_interval: tuple[float, float]
+    distinct: float
+    repetition: float
+
+
+class Gates(NamedTuple):
+    most_perplexity: float
+    least_distinct: float
+
+    def passed_by(self, summary: Summary) -> bool:
+        return summary.perplexity < self.most_perplexity and summary.distinct >= self.least_distinct
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+(?:['’]\w+)*|[^\w\s]", text.casefold())
+
+
+def distinct_bigrams(text: str) -> float:
+    """The share of a text's adjacent pairs of words and marks that are different."""
+    parts = words(text)
+    return len(set(pairwise(parts))) / (len(parts) - 1) if parts[1:] else 0.0
+
+
+def repetition(text: str) -> float:
+    """The share of a text's words and marks that it has used before."""
+    parts = words(text)
+    return 1 - len(set(parts)) / len(parts) if parts else 0.0
+
+
+def interval(
+    values: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]
+) -> tuple[float, float]:
+    """A 95% bootstrap interval. `statistic` reduces axis 1 of [resamples, samples, ...]."""
+    picks = np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))
+    low, high = np.quantile(statistic(values[picks]), [0.025, 0.975])
+    return float(low), float(high)
+
+
+def summarize(samples: Sequence[Scored], targets: Sequence[str]) -> Summary:
+    scores = np.array([[sample.confidence[pole] for pole in targets] for sample in samples])
+    # A text too short to score counts as a very bad one.
+    perplexities = np.array([sample.perplexity or 1e6 for sample in samples])
+
+    def geometric(resampled: np.ndarray) -> np.ndarray:
+        return resampled.mean(1).prod(-1) ** (1 / len(targets))
+
+    return Summary(
+        samples=len(samples),
+        confidence={
+            pole: float(np.mean([sample.confidence[pole] for sample in samples]))
+            for pole in samples[0].confidence
+        },
+        control=float(geometric(scores[None])[0]),
+        control_interval=interval(scores, geometric),
+        arithmetic=float(scores.mean()),
+        perplexity=float(np.median(perplexities)),
+        perplexity_interval=interval(perplexities, lambda resampled: np.median(resampled, 1)),
+        distinct=float(np.mean([distinct_bigrams(sample.text) for sample in samples])),
+        repetition=float(np.mean([repetition(sample.text) for sample in samples])),
+    )
+
+
+def interference(steered: Summary, unsteered: Summary, others: Sequence[str]) -> float | None:
+    """The mean shift in confidence over `others`, one pole for each attribute not steered (F.3)."""
+    shifts = [abs(steered.confidence[pole] - unsteered.confidence[pole]) for pole in others]
+    return float(np.mean(shifts)) if shifts else None

@@ -1,0 +1,118 @@
+"""Generating and scoring samples under many conditions, each sample once.
+
+A sample is filed under a hash of all that decides it. So a rerun resumes, conditions that come to
+the same α share their samples, and no sample of another pack or setting can be mixed in.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlmengine.engine import Engine, Request
+from dlmengine.engine.tasks import Call, Task, batches
+from dlmengine.errors import InputError
+from dlmengine.evaluate.judges import Panel
+from dlmengine.evaluate.metrics import Scored
+from dlmengine.evaluate.store import Log, digest
+from dlmengine.progress import progress
+from dlmengine.steering import Pack
+from dlmengine.steering.schedule import Schedule
+
+
+class Condition(NamedTuple):
+    pack: Pack
+    steer: Mapping[str, float]
+    schedule: Schedule = "uniform"
+    prefix: str = ""  # an instruction, which the judges are not shown
+    label: str = ""  # for whoever reads the log
+
+
+class Trials:
+    """Sample i has the same prompt and seed under every condition."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        panel: Panel,
+        path: Path,
+        prompts: Sequence[str],
+        sampling: dict[str, Any],
+        seed: int,
+    ) -> None:
+        if engine.tokenizer is None:
+            raise InputError("Judges read text, and this checkpoint has no tokenizer.")
+        self.engine, self.panel, self.log = engine, panel, Log(path)
+        self.prompts, self.sampling, self.seed = prompts, sampling, seed
+
+    def run(self, conditions: Sequence[Condition], samples: int, title: str) -> list[list[Scored]]:
+        packs = list(dict.fromkeys(condition.pack for condition in conditions))
+        calls = {
+            p: self.engine._call(seed=self.seed, pack=p, keywords=self.sampling) for p in packs
+        }
+        edits = {pack: _edit_digest(pack) for pack in packs}
+        judges = [(j.spec.model_dump(), j.head) for j in self.panel.judges.values()]
+        sampling = calls[packs[0]].sampling.model_dump(exclude_defaults=True)
+        shared = digest([self.engine._identity.fingerprint, sampling, judges])
+
+        keys: list[list[str]] = []
+        waiting: dict[Pack, dict[str, tuple[Task, Condition]]] = {pack: {} for pack in packs}
+        for condition in conditions:
+            keys.append([])
+            for i in range(samples):
+                prompt = condition.prefix + self.prompts[i % len(self.prompts)]
+                request = Request(prompt, condition.steer, condition.schedule)
+                task = calls[condition.pack].task(request, i)
+                doses = [(edits[condition.pack][d.attribute], d.alpha) for d in task.doses]
+                keys[-1].append(key := digest([shared, task.row.ids, task.row.seed, doses]))
+                if key not in self.log.records:
+                    waiting[condition.pack].setdefault(key, (task, condition))
+
+        with progress(title, sum(map(len, waiting.values())), "samples") as advance:
+            for pack, by_key in waiting.items():
+                entries = list(by_key.items())
+                tasks = [task for task, _ in by_key.values()]
+                for batch in batches(tasks, None, self.engine.device.type):
+                    self._score(calls[pack], dict(entries[i] for i in batch))
+                    advance(len(batch))
+        return [[Scored(**self.log.records[key]) for key in part] for part in keys]
+
+    def _score(self, call: Call, batch: dict[str, tuple[Task, Condition]]) -> None:
+        samples = self.engine._run(call, [task for task, _ in batch.values()])
+        conditions = [condition for _, condition in batch.values()]
+        texts = [
+            (sample.text or "").removeprefix(condition.prefix)
+            for sample, condition in zip(samples, conditions, strict=True)
+        ]
+        confidence, perplexity = self.panel.confidence(texts), self.panel.perplexity(texts)
+        self.log.append(
+            [
+                {
+                    "key": key,
+                    "method": conditions[i].label,
+                    "steer": samples[i].steer,
+                    "seed": samples[i].seed,
+                    "text": texts[i],
+                    "confidence": {pole: values[i] for pole, values in confidence.items()},
+                    "perplexity": perplexity[i] if math.isfinite(perplexity[i]) else None,
+                }
+                for i, key in enumerate(batch)
+            ]
+        )
+
+
+def _edit_digest(pack: Pack) -> list[str]:
+    """For each attribute, a name for what steering it does to the states."""
+    layers = {n: [at.w_enc, at.b_enc, at.w_dec, at.threshold] for n, at in pack.layers.items()}
+    shared = digest([pack.gate, layers])
+    return [digest([shared, attribute.delta]) for attribute in pack.attributes.values()]
+
+
+def shift_length(pack: Pack, attribute: str) -> float:
+    """How far a strength of 1 moves the states before the clamp, summed over the layers."""
+    deltas = pack.attributes[attribute].delta
+    return sum(float((delta @ pack.layers[n].w_dec).norm()) for n, delta in deltas.items())
+
+
+def rounded(strength: float) -> float:
+    return float(f"{strength:.2g}")

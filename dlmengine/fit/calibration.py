@@ -1,0 +1,115 @@
+"""The calibration stage: each pole's response to strength, and the α* and advice that follow."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dlmengine.evaluate.metrics import Gates, Summary, summarize
+from dlmengine.evaluate.trials import Condition, Trials, rounded, shift_length
+from dlmengine.steering import Pack
+from dlmengine.steering.records import Calibration
+
+CONTROL = 0.8  # the confidence that defines α* (C.7.2)
+SATURATED = 0.97
+AS_GOOD = 0.02
+# Far stricter than the paper's gates, as this is what users get by default. Both are needed:
+# over-steered text repeats itself, which flatters perplexity.
+MOST_PERPLEXITY = 1.8
+LEAST_DISTINCT = 0.88
+
+# The search starts where the edit is this share of the states' spread, and moves by this factor.
+FIRST_SHIFT = 0.1
+RUNG = math.sqrt(2)
+MOST_RUNGS = 9
+
+Curve = dict[float, Summary]  # by strength
+
+
+def next_strength(curve: Curve, first: float, gates: Gates) -> float | None:
+    """Go down until a strength is harmless and short of control, then up while text holds."""
+    if not curve:
+        return rounded(first)
+    if len(curve) >= MOST_RUNGS:
+        return None
+    lowest, highest = curve[min(curve)], curve[max(curve)]
+    may_descend = min(curve) > first / RUNG**4
+    if may_descend and (lowest.control >= CONTROL or not gates.passed_by(lowest)):
+        return rounded(min(curve) / RUNG)
+    if highest.control < SATURATED and gates.passed_by(highest):
+        return rounded(max(curve) * RUNG)
+    return None
+
+
+def conclude(curve: Curve, gates: Gates) -> tuple[Calibration, list[str]]:
+    warnings = []
+    strengths = sorted(curve)
+    usable = [s for s in strengths if gates.passed_by(curve[s])]
+    if not usable:
+        warnings.append("no strength passed the quality gates, so the weakest tried is recommended")
+        usable = strengths[:1]
+    best = max(curve[s].control for s in usable)
+    recommended = next(s for s in usable if curve[s].control >= best - AS_GOOD)
+
+    reached = next((i for i, s in enumerate(strengths) if curve[s].control >= CONTROL), None)
+    if reached is None or best < CONTROL:
+        warnings.append(f"confidence never reached {CONTROL} within the gates (at best {best:.2f})")
+    if reached is None:
+        alpha_star = recommended
+    elif reached == 0:
+        alpha_star = strengths[0]
+    else:
+        below, above = strengths[reached - 1 : reached + 1]
+        share = (CONTROL - curve[below].control) / (curve[above].control - curve[below].control)
+        alpha_star = below + share * (above - below)
+    found = Calibration(
+        recommended=recommended, alpha_star=alpha_star, confidence=curve[recommended].control
+    )
+    return found, warnings
+
+
+def calibrate(
+    trials: Trials, pack: Pack, poles: Sequence[str], spread: float, samples: int
+) -> dict[str, dict[str, Any]]:
+    """For each pole: `calibration` and `curves` by schedule, and `warnings`.
+
+    `spread` is the length of a state's departure from the mean, summed over the pack's layers.
+    """
+    plain = trials.run([Condition(pack, {}, label="unsteered")], samples, "Unsteered")[0]
+    baseline = summarize(plain, poles[:1])
+    gates = Gates(MOST_PERPLEXITY * baseline.perplexity, LEAST_DISTINCT * baseline.distinct)
+    found: dict[str, dict[str, Any]] = {
+        pole: {"calibration": {}, "curves": {}, "warnings": []} for pole in poles
+    }
+    first = {pole: FIRST_SHIFT * spread / shift_length(pack, pack._find(pole)[0]) for pole in poles}
+    for schedule in ("uniform", "adaptive"):
+        for pole, curve in _search(trials, pack, schedule, first, gates, samples).items():
+            calibration, warnings = conclude(curve, gates)
+            found[pole]["calibration"][schedule] = calibration.model_dump()
+            points = {0.0: summarize(plain, [pole])} | dict(sorted(curve.items()))
+            found[pole]["curves"][schedule] = {s: p.model_dump() for s, p in points.items()}
+            found[pole]["warnings"] += [f"Under {schedule}, {text}." for text in warnings]
+            # Adaptive weights are at most 1, so it needs no less than uniform does.
+            first[pole] = calibration.recommended
+    return found
+
+
+def _search(
+    trials: Trials,
+    pack: Pack,
+    schedule: str,
+    first: Mapping[str, float],
+    gates: Gates,
+    samples: int,
+) -> dict[str, Curve]:
+    """All poles take their next rung together, to fill the batches."""
+    curves: dict[str, Curve] = {pole: {} for pole in first}
+    while rungs := {
+        pole: strength
+        for pole, curve in curves.items()
+        if (strength := next_strength(curve, first[pole], gates))
+    }:
+        conditions = [Condition(pack, {p: s}, schedule, label=schedule) for p, s in rungs.items()]
+        results = trials.run(conditions, samples, f"Calibrating {schedule}")
+        for (pole, strength), scored in zip(rungs.items(), results, strict=True):
+            curves[pole][strength] = summarize(scored, [pole])
+    return curves

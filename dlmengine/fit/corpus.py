@@ -1,0 +1,220 @@
+"""Corpora: one pass over each file, keeping a bounded random sample of its texts."""
+
+import hashlib
+import logging
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from dlmengine.errors import InputError
+from dlmengine.evaluate.judges import Judge
+from dlmengine.files import download, reading
+from dlmengine.fit.settings import AttributeSettings, FitSettings
+from dlmengine.progress import progress
+from dlmengine.tables import read_rows
+
+HUB = "hf://datasets/"
+LEAST_PER_POLE = 50
+JUDGE_SHARE = 0.25
+JUDGE_TEXTS_PER_LABEL = 500
+# Labels past this many, besides the poles, only train the SAEs: the column may hold free text.
+MOST_OTHER_LABELS = 20
+
+logger = logging.getLogger(__name__)
+
+
+class AttributeTexts(BaseModel):
+    fitting: dict[str, list[str]]  # by pole
+    judging: dict[str, list[str]]  # by label; used for nothing else
+
+
+class Corpus(BaseModel):
+    attributes: dict[str, AttributeTexts]
+    training: list[str]  # for the SAEs
+    held_out: list[str]  # for the SAEs' figures
+
+
+class Reservoir:
+    """A uniform sample of a stream of unknown length."""
+
+    def __init__(self, size: int, rng: random.Random) -> None:
+        self.size, self.rng, self.seen = size, rng, 0
+        self.texts: list[str] = []
+
+    def add(self, text: str) -> None:
+        self.seen += 1
+        if len(self.texts) < self.size:
+            self.texts.append(text)
+        elif (slot := self.rng.randrange(self.seen)) < self.size:
+            self.texts[slot] = text
+
+    def shuffled(self) -> list[str]:
+        distinct = list(dict.fromkeys(self.texts))
+        return self.rng.sample(distinct, len(distinct))
+
+
+def locate(source: str) -> Path:
+    if source.startswith(HUB):
+        parts = source.removeprefix(HUB).split("/", 2)
+        if len(parts) < 3:
+            raise InputError(f"{source} names no file: write {HUB}OWNER/NAME/PATH.")
+        return download("/".join(parts[:2]), parts[2], repo_type="dataset")
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no file {source}. One on the hub is {HUB}OWNER/NAME/PATH.")
+    return path
+
+
+def content_hash(source: str) -> str:
+    with reading(source), locate(source).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def rows(source: str, columns: list[str], encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row, after words that say where it is."""
+    path = locate(source)
+    if path.suffix.lower() != ".parquet":
+        yield from ((f"{source}, line {n}", row) for n, row in read_rows(path, columns, encoding))
+        return
+
+    from pyarrow import parquet
+
+    with reading(source), parquet.ParquetFile(path) as file:
+        found = {name.strip().casefold(): name for name in file.schema_arrow.names}
+        for column in columns:
+            if column.casefold() not in found:
+                raise InputError(f"{source} has no column {column!r}, only {', '.join(found)}.")
+        names = {column: found[column.casefold()] for column in columns}
+        parts = file.iter_batches(1024, columns=list(set(names.values())))
+        for n, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
+            yield f"{source}, row {n}", {column: row[name] for column, name in names.items()}
+
+
+def texts_of(
+    source: str, columns: list[str], settings: FitSettings
+) -> Iterator[tuple[str, str, Any]]:
+    """Where each row is, its text (the first column) and the value of its last column."""
+    empty = kept = 0
+    for where, row in rows(source, columns, settings.encoding):
+        text = row[columns[0]]
+        if isinstance(text, list | dict):
+            raise InputError(f"{where}: {columns[0]} must be text, not {text!r:.60}.")
+        text = "" if text is None else str(text).strip()
+        if text:
+            kept += 1
+            # No more than this is ever tokenized.
+            yield where, text[: 16 * settings.text_tokens], row[columns[-1]]
+        else:
+            empty += 1
+    if not kept:
+        raise InputError(f"{source} has no text: its {columns[0]!r} column is empty.")
+    if empty:
+        logger.warning("%s: left out %d rows whose text is empty.", source, empty)
+
+
+def labelled(
+    attribute: AttributeSettings, settings: FitSettings, device: torch.device
+) -> Iterator[tuple[str, str | None]]:
+    """Each text with its label. Poles match in any letter case."""
+    column = attribute.score_column or attribute.label_column
+    columns = [attribute.text_column, column][: 2 - attribute.label_by_judge]
+    found = islice(texts_of(attribute.corpus, columns, settings), attribute.most_rows)
+    if attribute.thresholds is None:
+        poles = {pole.casefold(): pole for pole in attribute.poles}
+        names = {code.casefold(): name for code, name in attribute.names.items()}
+        for _, text, value in found:
+            # Spreadsheets and pandas turn the code 1 into 1.0.
+            code = "" if value is None else str(value).strip().casefold().removesuffix(".0")
+            label = names.get(code, code)
+            yield text, poles.get(label.casefold(), label) or None
+        return
+
+    if attribute.label_by_judge:
+        found = _judged(found, attribute, device)
+    high, low = attribute.thresholds
+    for where, text, value in found:
+        try:
+            score = math.nan if value in (None, "") else float(value)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{where}: {column} is {value!r:.40}, not a number like 0.5."
+            ) from None
+        yield text, attribute.poles[score <= low] if score >= high or score <= low else None
+
+
+def _judged(
+    found: Iterator[tuple[str, str, Any]], attribute: AttributeSettings, device: torch.device
+) -> Iterator[tuple[str, str, Any]]:
+    assert attribute.judge is not None
+    judge = Judge(attribute.judge, None, device)
+    with progress("Labelling", attribute.most_rows or 0, "texts") as advance:
+        while part := list(islice(found, 256)):
+            scores = judge([text for _, text, _ in part])[attribute.poles[0]]
+            yield from ((where, text, s) for (where, text, _), s in zip(part, scores, strict=True))
+            advance(len(part))
+
+
+def read_corpus(settings: FitSettings, device: torch.device) -> Corpus:
+    rng = random.Random(settings.seed)
+    pool = Reservoir(settings.general_texts, rng)
+    attributes = {
+        name: _split(attribute, settings, pool, device)
+        for name, attribute in settings.attributes.items()
+    }
+    for source in settings.general:
+        for _, text, _ in texts_of(source, ["text"], settings):
+            pool.add(text)
+
+    judged = {text for a in attributes.values() for part in a.judging.values() for text in part}
+    for texts in attributes.values():  # attributes may share a file
+        texts.fitting = {
+            p: [t for t in part if t not in judged] for p, part in texts.fitting.items()
+        }
+    free = [text for text in pool.shuffled() if text not in judged]
+    if len(free) < 2:
+        raise InputError("No text is left to train the SAEs: raise general_texts.")
+    held = min(max(len(free) // 20, 1), 500)
+    return Corpus(attributes=attributes, training=free[held:], held_out=free[:held])
+
+
+def _split(
+    attribute: AttributeSettings, settings: FitSettings, pool: Reservoir, device: torch.device
+) -> AttributeTexts:
+    size = settings.texts_per_pole + JUDGE_TEXTS_PER_LABEL
+    by_label = {pole: Reservoir(size, pool.rng) for pole in attribute.poles}
+    for text, label in labelled(attribute, settings, device):
+        pool.add(text)
+        if label and label not in by_label and len(by_label) < 2 + MOST_OTHER_LABELS:
+            by_label[label] = Reservoir(size, pool.rng)
+        if label in by_label:
+            by_label[label].add(text)
+
+    kept = {label: sample.shuffled() for label, sample in by_label.items()}
+    counts = Counter({label: sample.seen for label, sample in by_label.items() if sample.seen})
+    listed = ", ".join(f"{label!r:.40} ({n})" for label, n in counts.most_common()) or "none"
+    for pole in attribute.poles:
+        if not kept[pole]:
+            raise InputError(f"{attribute.corpus} has no row labelled {pole!r}. Found: {listed}.")
+        if len(kept[pole]) < LEAST_PER_POLE:
+            raise InputError(
+                f"{attribute.corpus} has {len(kept[pole])} different texts labelled {pole!r}, and "
+                f"each pole needs {LEAST_PER_POLE} or more."
+            )
+
+    judging = {
+        label: texts[: min(int(len(texts) * JUDGE_SHARE), JUDGE_TEXTS_PER_LABEL)]
+        for label, texts in kept.items()
+        if attribute.judge is None and len(texts) >= LEAST_PER_POLE
+    }
+    rest = {pole: kept[pole][len(judging.get(pole, ())) :] for pole in attribute.poles}
+    balanced = min(settings.texts_per_pole, *map(len, rest.values()))
+    return AttributeTexts(
+        fitting={p: texts[:balanced] for p, texts in rest.items()}, judging=judging
+    )

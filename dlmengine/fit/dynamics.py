@@ -1,0 +1,137 @@
+"""The dynamics stage: when the selected features grow during unsteered generation (C.6, Eq. 4)."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dlmengine.engine import Engine, Request, Sample
+from dlmengine.engine.tasks import Call, Task, batches
+from dlmengine.fit.settings import FitSettings
+from dlmengine.fit.states import states_of
+from dlmengine.progress import progress
+from dlmengine.sae.model import normalize
+from dlmengine.samplers.random import row_seed
+from dlmengine.steering import Pack
+
+CONFIDENT = 0.8
+LEAST_CONFIDENT_SAMPLES = 10
+LOOKS_PER_BLOCK = 4
+SEED_OFFSET = 1
+
+
+class Trajectory(NamedTuple):
+    """What the model saw at evenly spaced steps, from the first canvas to the finished text."""
+
+    sample: Sample
+    canvases: list[Tensor]
+    times: list[float]
+
+
+class Activity(NamedTuple):
+    """One layer's activations at the generated positions, summed where masked and where not."""
+
+    sums: Tensor  # [samples, looks, 2, K]
+    counts: Tensor  # [samples, looks, 2]
+
+
+def trajectories(engine: Engine, call: Call, tasks: Sequence[Task], looks: int) -> list[Trajectory]:
+    """Generate one batch. Look i precedes step ⌈i · steps / (looks - 1)⌉, as `stretch` divides."""
+    denoiser = engine._denoiser(call, tasks, eager=True)
+    seen: list[list[Tensor]] = [[] for _ in tasks]
+    for shape in denoiser.shapes():
+        view = denoiser.stepper.view(shape)
+        for b, (index, step) in enumerate(zip(denoiser.order, view.step.tolist(), strict=False)):
+            due = min(step[0] * (looks - 1) // tasks[index].row.steps + 1, looks - 1)
+            ids = view.ids[b] if view.real is None else view.ids[b, view.real[b]]
+            # A skipped step changes nothing, so its look is the same as this one.
+            seen[index] += [ids.to("cpu", copy=True)] * (due - len(seen[index]))
+        denoiser.stepper.step(shape)
+    times = np.linspace(1, 0, looks).tolist()
+    return [
+        Trajectory(call.sample(task, end), own + [torch.tensor(end)] * (looks - len(own)), times)
+        for task, own, end in zip(tasks, seen, denoiser.canvases(), strict=True)
+    ]
+
+
+def track(
+    engine: Engine, pack: Pack, settings: FitSettings
+) -> tuple[list[Sample], dict[int, Activity]]:
+    total, looks = settings.dynamics_samples, settings.blocks * LOOKS_PER_BLOCK + 1
+    call = engine._call(seed=row_seed(settings.seed, SEED_OFFSET), keywords=settings.sampling)
+    prompts, mask = settings.prompts, engine._model.spec.mask_id
+    tasks = [call.task(Request(prompts[i % len(prompts)]), i) for i in range(total)]
+    samples: list[Sample] = []
+    sums = {n: torch.zeros(total * looks * 2, len(at.features)) for n, at in pack.layers.items()}
+    counts = torch.zeros(total * looks * 2)
+    with progress("Tracking features", total, "samples") as advance:
+        for batch in batches(tasks, None, engine.device.type):
+            found = trajectories(engine, call, [tasks[i] for i in batch], looks)
+            rows = [canvas for one in found for canvas in one.canvases]
+            padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+            given = torch.tensor([tasks[i].given for i in batch])
+            times = [time for one in found for time in one.times]
+            for states in states_of(engine, rows, times, pack.layers):
+                row, position = states.text.cpu(), states.position.cpu()
+                is_generated = position >= given[row // looks]
+                slot = (len(samples) * looks + row) * 2 + (padded[row, position] != mask)
+                counts.index_add_(0, slot, is_generated.float())
+                for n, x in states.by_layer.items():
+                    at = pack.layers[n]
+                    h = F.linear(normalize(x.cpu(), at.normalization)[0], at.w_enc, at.b_enc)
+                    sums[n].index_add_(0, slot, h.relu() * is_generated[:, None])
+            samples += [one.sample for one in found]
+            advance(len(batch))
+    shape = (total, looks, 2)
+    return samples, {n: Activity(s.view(*shape, -1), counts.view(shape)) for n, s in sums.items()}
+
+
+def block_fractions(curves: Tensor, blocks: int) -> list[float] | None:
+    """Each block's share of the growth of `curves` [looks, features]; None if nothing grows."""
+    edges = curves[:: (len(curves) - 1) // blocks]
+    growth = edges.diff(dim=0).clamp(min=0).sum(1)
+    return (growth / growth.sum()).tolist() if growth.sum() > 0 else None
+
+
+def measure_dynamics(
+    engine: Engine,
+    pack: Pack,
+    settings: FitSettings,
+    judge: Callable[[Sequence[str]], Mapping[str, Sequence[float]]],
+) -> tuple[dict[str, Tensor], dict[str, dict[str, object]]]:
+    """Return curves for the report, and each pole's fractions and warnings.
+
+    The curves are "{pole}.{layer}.mean" [looks, the pole's features], and "{pole}.{layer}.by_mask"
+    [looks, 2]: their mean at masked positions and at revealed ones, NaN where there are none.
+    """
+    samples, activity = track(engine, pack, settings)
+    confidence = judge([sample.text or "" for sample in samples])
+    curves: dict[str, Tensor] = {}
+    poles: dict[str, dict[str, object]] = {}
+    for name, attribute in pack.attributes.items():
+        for sign, pole in zip((1, -1), attribute.poles, strict=True):
+            bar = settings.attributes[name].confident.get(pole.name, CONFIDENT)
+            scores, warnings = torch.tensor(confidence[pole.name]), []
+            passed = int((scores >= bar).sum())
+            kept = scores.argsort(descending=True)[: max(passed, LEAST_CONFIDENT_SAMPLES)]
+            if passed < LEAST_CONFIDENT_SAMPLES:
+                warnings.append(
+                    f"Only {passed} of {len(samples)} unsteered samples reached a confidence of "
+                    f"{bar}, so the adaptive schedule rests on the {len(kept)} most confident."
+                )
+            fractions = {}
+            for n, delta in attribute.delta.items():
+                sums = activity[n].sums[kept][..., delta * sign > 0].sum(0)
+                counts = activity[n].counts[kept].sum(0)
+                mean = sums.sum(1) / counts.sum(1, keepdim=True).clamp(min=1)
+                curves[f"{pole.name}.{n}.mean"] = mean
+                curves[f"{pole.name}.{n}.by_mask"] = sums.mean(2) / counts
+                shares = block_fractions(mean, settings.blocks)
+                if shares is None:
+                    warnings.append(f"No feature grows at layer {n}, so adaptive is uniform there.")
+                fractions[n] = shares or [1 / settings.blocks] * settings.blocks
+            poles[pole.name] = {"fractions": fractions, "confident": passed, "warnings": warnings}
+    return curves, poles
