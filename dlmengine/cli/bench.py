@@ -1,0 +1,118 @@
+"""`dlmengine bench`."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from dlmengine.cli import options
+from dlmengine.cli.output import print_table, say
+
+METHODS = (
+    "Time only this method; repeat for more. unsteered, fused, dictionary, columns, vector, and "
+    "for the paper's models published, published-dictionary, published-columns, published-vector."
+)
+HEADER = ("method", "s", "× unsteered", "× fused", "tok/s", "passes", "peak MB", "held MB")
+
+
+def bench(
+    model: options.Model = None,
+    revision: options.Revision = None,
+    pack: options.PackSource = None,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Use the model's real shape, with no download.")
+    ] = False,
+    depth: Annotated[int | None, Option(help="Cut random weights to this many blocks.")] = None,
+    method: Annotated[list[str] | None, Option(help=METHODS)] = None,
+    length: Annotated[int | None, Option(help="Tokens to generate. Default: the recipe's.")] = None,
+    steps: Annotated[int | None, Option(help="Denoising steps. Default: the recipe's.")] = None,
+    batch_size: Annotated[int, Option(help="Rows generated at once.")] = 1,
+    rounds: Annotated[
+        int | None, Option(help="Timed runs of each method. Default: 3 to 20, as time allows.")
+    ] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    graphs: options.Graphs = False,
+    as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
+) -> None:
+    """Time steered generation against unsteered generation and against forward hooks."""
+    from dlmengine.evaluate.latency import run
+
+    report = run.bench(
+        method or (),
+        length,
+        steps,
+        batch_size,
+        rounds,
+        model=model,
+        revision=revision,
+        pack=pack,
+        random_weights=random_weights,
+        depth=depth,
+        device=device,
+        dtype=dtype,
+        graphs=graphs,
+    )
+    if as_json:
+        print(json.dumps(report))
+        return
+    _print_setting(report)
+    print_table(HEADER, [_row(name, figures) for name, figures in report["methods"].items()])
+    _print_notes(report)
+
+
+def _print_setting(report: dict[str, Any]) -> None:
+    machine, model, given, steering = (
+        report[part] for part in ("machine", "model", "arguments", "steering")
+    )
+    say(f"Model:    {model['label']}, {model['dtype']}")
+    say(f"Machine:  {machine['name']}, {machine['kernel']}, threads: {machine['threads']}")
+    say(
+        f"Work:     {given['length']} tokens in {given['steps']} steps, "
+        f"batch size {given['batch_size']}, rounds: {given['rounds']}"
+    )
+    kind = "random features" if steering["random_features"] else ", ".join(steering["steer"])
+    say(
+        f"Steering: {kind} at layers {', '.join(steering['selected'])}; up to "
+        f"{max(steering['selected'].values())} of {steering['dictionary']:,} features, "
+        f"{steering['density']:.0%} active"
+    )
+    say()
+
+
+def _row(name: str, figures: dict[str, Any]) -> list[str]:
+    return [
+        name,
+        f"{figures['median_seconds']:.3f}",
+        _ratio(figures["against_unsteered"]),
+        _ratio(figures["against_fused"]),
+        f"{figures['tokens_per_second']:,.1f}",
+        f"{figures['forward_passes']:g}",
+        f"{figures['peak_bytes'] / 1e6:,.1f}",
+        f"{figures['steering_bytes'] / 1e6:,.1f}",
+    ]
+
+
+def _ratio(ratio: dict[str, float] | None) -> str:
+    if ratio is None:
+        return ""
+    interval = " ({low:.2f}–{high:.2f})" if ratio["confidence"] else ""  # one round has none
+    return ("{median:.3f}" + interval).format(**ratio)
+
+
+def _print_notes(report: dict[str, Any]) -> None:
+    say()
+    if op := report["op"]:
+        say(
+            f"Timed directly, the op takes {op['share']:.2%} of an eager step: "
+            f"{op['op_seconds'] * 1e3:.3f} of {op['step_seconds'] * 1e3:.1f} ms."
+        )
+    methods = report["methods"]
+    ratios = [m[key] for m in methods.values() for key in ("against_unsteered", "against_fused")]
+    if (ratio := next(filter(None, ratios), None)) and ratio["confidence"]:
+        say(f"Times are medians, and ratios have {ratio['confidence']:.0%} intervals.")
+    say("Memory leaves out the model: peak is a run's own, and held is the steering weights.")
+    if any(name.startswith("published") for name in methods):
+        say("published is a rewrite of the authors' sampler, and the unsteered run of its hooks.")
+    if report["arguments"]["graphs"]:
+        say("Only unsteered and fused replay as graphs. The other methods run eagerly.")

@@ -1,0 +1,184 @@
+"""One batch to generate, and each method's way of generating it."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dlmengine.engine import Engine, Request
+from dlmengine.engine.tasks import Call, Task
+from dlmengine.errors import InputError
+from dlmengine.evaluate.latency import published
+from dlmengine.evaluate.latency.hooks import (
+    ColumnsHook,
+    DictionaryHook,
+    Hook,
+    VectorHook,
+    check_edit,
+    hooked,
+    shifts,
+)
+from dlmengine.evaluate.latency.memory import free_memory
+from dlmengine.evaluate.latency.subject import Subject
+from dlmengine.evaluate.latency.timing import now
+from dlmengine.steering.schedule import Steer
+
+HOOKS = ("dictionary", "columns", "vector")
+OURS = ("unsteered", "fused", *HOOKS)
+PUBLISHED = ("published", *(f"published-{kind}" for kind in HOOKS))
+SEED = 42  # Table 20's
+
+# Yields after each forward pass, and returns each row's generated tokens.
+Run = Generator[None, None, list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    passes: int
+    tokens: list[list[int]]
+
+
+@dataclass(frozen=True)
+class Method:
+    start: Callable[[int], Run]  # from a seed
+    device: torch.device
+    expected_passes: int
+    steering_bytes: int = 0
+
+    def run(self, seed: int = SEED, each_pass: Callable[[int], None] | None = None) -> Result:
+        started, passes = now(self.device), 0
+        with closing(self.start(seed)) as run:
+            while True:
+                try:
+                    next(run)
+                except StopIteration as finished:
+                    return Result(now(self.device) - started, passes, finished.value)
+                passes += 1
+                if each_pass:
+                    each_pass(1)
+
+    def estimate(self) -> float:
+        """The seconds that a run will take, from its second and third passes."""
+        with closing(self.start(SEED)) as run:
+            marks = [now(self.device)]
+            marks += [now(self.device) for _ in zip(range(3), run, strict=False)]
+        marks = marks[1:] if len(marks) > 2 else marks
+        return (marks[-1] - marks[0]) / (len(marks) - 1) * self.expected_passes
+
+
+class Workload:
+    """Every row has the recipe's first prompt. `sampling` overrides the recipe's keywords."""
+
+    def __init__(self, subject: Subject, batch_size: int = 1, **sampling: Any) -> None:
+        self.subject, self.batch_size, self.keywords = subject, batch_size, sampling
+        self.engine, self.device = subject.engine, subject.engine.device
+        self.features: int = self.engine._recipe.fit["features"]
+        text = self.engine._recipe.sweep["prompts"][0]
+        # Without a tokenizer, one arbitrary id stands for each word.
+        stand_in = list(range(10, 10 + len(text.split())))
+        self.prompt: str | list[int] = text if self.engine.tokenizer else stand_in
+        call, self.tasks = self.prepare(self.engine, None, SEED)
+        self.sampling, self.steps = call.sampling, self.tasks[0].row.steps
+        self._hooks: dict[str, dict[int, Hook]] = {}
+
+    def prepare(
+        self, engine: Engine, steers: Sequence[Steer] | None, seed: int
+    ) -> tuple[Call, list[Task]]:
+        call = engine._call(None, "uniform", seed, self.subject.pack, self.keywords)
+        each = steers or [None] * self.batch_size
+        return call, [call.task(Request(self.prompt, steer), i) for i, steer in enumerate(each)]
+
+    def method(self, name: str) -> Method:
+        """One of OURS or PUBLISHED."""
+        if name == "fused":
+            return self.ours([self.subject.steer] * self.batch_size)
+        kind = name.removeprefix("published").removeprefix("-")
+        hooks = self.hooks(kind) if kind in HOOKS else {}
+        return self.published(hooks) if name in PUBLISHED else self.ours(hooks=hooks)
+
+    def ours(
+        self,
+        steers: Sequence[Steer] | None = None,
+        hooks: Mapping[int, Hook] | None = None,
+        engine: Engine | None = None,
+    ) -> Method:
+        """All that `Engine.generate` does for one batch, from requests to decoded samples."""
+        used, edits = engine or self.engine, hooks or {}
+
+        def start(seed: int) -> Run:
+            call, tasks = self.prepare(used, steers, seed)
+            with hooked(used._model.blocks, edits):
+                # A graph would be shared with the unsteered run, so hooks run eagerly.
+                denoiser = used._denoiser(call, tasks, eager=bool(edits))
+                yield from denoiser.run()
+            return [sample.tokens for sample in map(call.sample, tasks, denoiser.canvases())]
+
+        held = sum(hook.bytes for hook in edits.values())
+        if steers:
+            layers = self.subject.pack.layers.values()
+            held += sum(own.w_enc.nbytes + own.b_enc.nbytes + own.w_dec.nbytes for own in layers)
+        passes = used._denoiser(*self.prepare(used, None, SEED), eager=True).ticks
+        return Method(start, self.device, passes, held)
+
+    def published(self, hooks: Mapping[int, Hook]) -> Method:
+        spec = self.engine._model.spec
+        sampler = torch.inference_mode()(published.sampler_for(spec.family, self.sampling))
+        canvas = torch.tensor([task.row.ids for task in self.tasks], device=self.device)
+        model, generated = self.subject.plain._model, canvas == spec.mask_id
+        # Logits, weights and noise; LLaDA's are float64, and two steps' overlap.
+        needed = canvas.numel() * spec.vocabulary * (32 if spec.family == "llada" else 12)
+        if needed > free_memory(self.device):
+            raise InputError(
+                f"The published sampler needs about {needed / 1e9:.0f} GB for this batch's logits, "
+                f"more than {self.device} has free. Use a smaller batch or other methods."
+            )
+
+        def start(seed: int) -> Run:
+            generator = torch.Generator(self.device).manual_seed(seed)
+            with hooked(model.blocks, hooks):
+                settings = self.steps, self.sampling.temperature, generator
+                finished = yield from sampler(model, canvas, *settings)
+            return finished[generated].view(len(canvas), -1).tolist()
+
+        passes = published.expected_passes(model, self.steps, int(generated.sum()))
+        return Method(start, self.device, passes, sum(hook.bytes for hook in hooks.values()))
+
+    def hooks(self, kind: str) -> dict[int, Hook]:
+        """One for each steered layer, checked against the op on this model's own states."""
+        if kind not in self._hooks:
+            pack, steer, dtype = self.subject.pack, self.subject.steer, self.engine.dtype
+            makers: dict[str, Callable[..., Hook]] = {
+                "dictionary": partial(DictionaryHook, features=self.features),
+                "columns": ColumnsHook,
+                "vector": VectorHook,
+            }
+            made = {n: makers[kind](pack, steer, n, self.device, dtype) for n in pack.layers}
+            for layer, hook in made.items():
+                check_edit(kind, hook, pack, steer, layer, self.states[layer], dtype)
+            self._hooks[kind] = made
+        return self._hooks[kind]
+
+    @cached_property
+    def states(self) -> dict[int, Tensor]:
+        """The steered layers' states halfway through a short sample."""
+        length = min(self.sampling.length, 32)
+        call = self.engine._call(seed=SEED, keywords={"length": length, "steps": min(length, 8)})
+        task = call.task(Request(self.prompt), 0)
+        canvas = self.engine._denoiser(call, [task], eager=True).finish()[0]
+        canvas[task.given :: 2] = task.row.ids[task.given :: 2]
+        return self.engine.states([canvas], list(self.subject.pack.layers))
+
+    def density(self) -> float:
+        """The share of the lowered features' activations above zero. The op skips the others."""
+        pack, active = self.subject.pack, []
+        for layer, own in pack.layers.items():
+            h = F.linear(self.states[layer].float().cpu(), own.w_enc, own.b_enc)
+            active.append((h[..., shifts(pack, self.subject.steer, layer) < 0] > 0).flatten())
+        every = torch.cat(active)
+        return int(every.sum()) / max(len(every), 1)
