@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test install
+.PHONY: demo test install gpu-check dist-check
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -14,6 +14,16 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/pytest
 
+# Downloads no model. It fails where there is no GPU, rather than skipping everything.
+gpu-check: install
+	$(BIN)/python -c "from dlmengine.engine.devices import choose_device; choose_device('cuda')"
+	$(BIN)/dlmengine doctor
+	$(BIN)/pytest -m gpu
+	$(BIN)/pytest bench/test_gpu_speed.py --benchmark-quiet
+
+dist-check: install
+	PYTHON=$(PYTHON) bash python_tests/dist_check.sh
+
 install: $(VENV)/.installed
 
 $(BIN)/python:
@@ -21,6 +31,7 @@ $(BIN)/python:
 
 # torch comes first and pinned, or pip picks the newest build, which is gigabytes.
 $(VENV)/.installed: pyproject.toml setup.py $(shell find csrc -type f) | $(BIN)/python
+	@echo "Installing into $(VENV) and compiling the extension: a few minutes, once."
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q "setuptools>=77" ninja pybind11
 	$(BIN)/pip install -q --no-build-isolation -e ".[fit,dev]"

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from dlmengine.backbones.layers import Linear
 from dlmengine.errors import InputError
 from dlmengine.files import reading
 from dlmengine.steering.records import JudgeSpec
@@ -127,6 +128,14 @@ def train_head(embeddings: Tensor, labels: Sequence[int]) -> tuple[Tensor, float
 class Perplexity(HubModel):
     def __init__(self, device: torch.device) -> None:
         super().__init__(PERPLEXITY_MODEL, transformers.AutoModelForCausalLM, device)
+        # GPT-2 is most of a sweep's scoring time, and our linear maps are faster on a CPU.
+        for block in self.model.transformer.h:
+            for parent in (block.attn, block.mlp):
+                for name, child in list(parent.named_children()):
+                    if isinstance(child, transformers.Conv1D):
+                        weight = child.weight.detach().T.contiguous()
+                        setattr(parent, name, Linear(weight, child.bias.detach(), tuned=True))
+        self.model.lm_head = Linear(self.model.lm_head.weight.detach(), None, tuned=True)
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> list[float]:

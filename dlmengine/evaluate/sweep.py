@@ -106,7 +106,8 @@ def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Tab
 
         plain = summarize(results[0], plan[0].targets)
         gates = Gates(settings.most_perplexity, settings.least_distinct * plain.distinct)
-        points, best = [], {}
+        points = []
+        best: dict[tuple[str, ...], list[Point]] = {}
         for (method, targets, strength, _), scored in zip(plan, results, strict=True):
             summary = summarize(scored, targets)
             steered = {pack._find(pole)[0] for pole in targets}

@@ -125,6 +125,7 @@ def labelled(
     """Each text with its label. Poles match in any letter case."""
     column = attribute.score_column or attribute.label_column
     columns = [attribute.text_column, column][: 2 - attribute.label_by_judge]
+    found: Iterator[tuple[str, str, Any]]
     found = islice(texts_of(attribute.corpus, columns, settings), attribute.most_rows)
     if attribute.thresholds is None:
         poles = {pole.casefold(): pole for pole in attribute.poles}

@@ -43,8 +43,8 @@ def train_saes(
 
     path = folder / "checkpoint.pt"
     with reading(path):
-        saved = torch.load(path, "cpu", weights_only=True) if path.exists() else {"step": 0}
-    start, saved_at = saved["step"], time.monotonic()
+        saved = torch.load(path, "cpu", weights_only=True) if path.exists() else {}
+    start, saved_at = saved.get("step", 0), time.monotonic()
     if start:
         logger.info("saes: resuming at step %d", start)
     trainers: dict[int, Trainer] = {}
@@ -71,7 +71,7 @@ def train_saes(
             if is_due and first + per_buffer < steps:
                 state = {layer: trainer.checkpoint() for layer, trainer in trainers.items()}
                 with replacing(path) as draft:
-                    torch.save({"step": first + per_buffer} | state, draft)  # type: ignore[operator]
+                    torch.save({"step": first + per_buffer} | state, draft)
                 saved_at = time.monotonic()
     for layer, trainer in trainers.items():
         trainer.finished(layer).save(folder / f"layer_{layer}")

@@ -51,16 +51,20 @@ def equal_cost_factor(weights: Sequence[float], cost: Sequence[float]) -> float:
 def efficiency(weights: Sequence[float], measured: Sensitivity) -> Estimate:
     """cos θ of a schedule with one weight for each measured block.
 
-    Redrawing the estimates within their errors shows by what angle noise turns s / c. The true θ
-    lies within that angle of the measured one. Noise widens θ on average, so the value is net of it.
+    Redrawing the estimates within their errors gives a ball around s / √c that holds the truth 95%
+    of the time, and the interval covers every direction through that ball. Noise widens θ on
+    average, so the value is net of that.
     """
     gain, cost = np.array(measured.gain), np.array(measured.cost)
     noise = np.random.default_rng(0).standard_normal((2, DRAWS, len(gain)))
     drawn = (gain + noise[0] * measured.gain_error) * np.exp(noise[1] * measured.cost_error / cost)
-    turned = np.arccos(cosine(np.maximum(gain, 0) / cost, drawn, cost).clip(-1, 1))
+    signal = max(float(np.linalg.norm(np.maximum(gain, 0) / np.sqrt(cost))), 1e-100)
+    strayed = np.linalg.norm((drawn - gain) / np.sqrt(cost), axis=1) / signal
+    radius = float(np.quantile(strayed, 0.95))
+    margin = math.asin(radius) if radius < 1 else math.pi
     angle = math.acos(min(float(cosine(weights, gain, cost)), 1))
-    margin = float(np.quantile(turned, 0.95))
-    net = math.sqrt(max(angle**2 - float(np.square(turned).mean()), 0))
+    sideways = float(np.square(strayed).mean()) * (1 - 1 / len(gain))
+    net = math.sqrt(max(angle**2 - sideways, 0))
     # Whatever s is, a schedule does no worse than if all the gain lay in its weakest block.
     worst = float(cosine(weights, np.eye(len(gain)), cost).min())
     low = max(math.cos(min(angle + margin, math.pi)), worst)
