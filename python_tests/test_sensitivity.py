@@ -19,9 +19,10 @@ SAMPLING = {"length": LENGTH, "steps": 8}
 
 
 class TwoCoins(Backbone):
-    """A token is two fair coins. In block b, a push of α tilts their log-odds by α · useful[b] and
-    α · wasted[b]. The score is the first coin's share of heads, so to first order, with a quarter of
-    the tokens in each block: s = useful / 16, and c = LENGTH · (useful² + wasted²) / 16.
+    """A token is two fair coins, and the score is the first coin's share of heads.
+
+    In block b, a push of α tilts their log-odds by α · useful[b] and α · wasted[b]. A block has a
+    quarter of the tokens, so s = useful / 16 and c = LENGTH · (useful² + wasted²) / 16.
     """
 
     def __init__(self, useful, wasted):
