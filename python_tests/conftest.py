@@ -49,3 +49,10 @@ def tiny_engine(tiny_with_tokenizer):
 def default_engine():
     """The real RoBERTa with its shipped pack. It is downloaded on first use."""
     return Engine.load(device="cpu")
+
+
+@pytest.fixture(scope="module")
+def transformers_roberta():
+    from transformers import RobertaForMaskedLM
+
+    return RobertaForMaskedLM.from_pretrained("FacebookAI/roberta-base").eval()

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from dlmengine import Pack
+from dlmengine import Pack, Request
 from dlmengine.backbones.loading import dry_run
 from dlmengine.sae import SAE
+from dlmengine.steering import op
 from dlmengine.steering.records import Calibration, Pole
 
 DATA = Path(__file__).parent / "data"
@@ -40,6 +41,33 @@ TINY_ROBERTA = {
 }
 CHAT_TEMPLATE = "{% for m in messages %}({{ m.content }}){% endfor %}:"
 GREEK_AND_CYRILLIC = "".join(map(chr, [*range(0x3B1, 0x3CA), *range(0x430, 0x450)]))
+
+# Every sampler, and every keyword that changes what a step computes.
+SETTINGS = [
+    ("roberta", {}),
+    ("roberta", {"steps": 5, "lookahead": 0, "guidance": 1, "positions": "generated"}),
+    ("roberta", {"sampler": "ancestral", "steps": 6}),
+    ("mdlm", {"steps": 9, "positions": "masked"}),
+    ("mdlm", {"sampler": "confidence", "steps": 4, "order": "margin", "top_k": 5}),
+    ("sedd", {"steps": 9}),
+    ("sedd", {"steps": 3, "top_p": 0.9, "top_k": 9, "guidance": 0.5}),
+    ("llada", {"steps": 6, "block": 4, "guidance": 1, "eos_last": True}),
+    ("llada", {"steps": 5, "order": "random", "ban_eos": True, "temperature": 0}),
+    ("dream", {"steps": 7, "top_p": 0.95, "order_temperature": 0.1}),
+    ("dream", {"steps": 5, "order": "max_prob", "block": 5, "lookahead": 2}),
+    ("dream", {"sampler": "ancestral", "steps": 4}),
+]
+
+
+def mixed_requests():
+    """Rows that differ in all that a row can set, for `random_pack`."""
+    return [
+        Request("a long prompt", {"sports": 2}, seed=1, length=9),
+        Request("", {}, seed=2, length=14),
+        Request([5, 9], {"negative": 3, "formal": 1}, "adaptive", seed=3, length=1),
+        Request("a[MASK*3]b[MASK]", "business", [0, 1, 2], seed=4),
+        Request("ab", {"positive": 1, "informal": 4}, "uniform+e", seed=5, length=7),
+    ]
 
 
 def random_sae(width=WIDTH, features=64, seed=0, **fields):
@@ -115,6 +143,62 @@ def whole_dictionary_edit(x, sae, shift, gate="relu"):
     shifted = h + shift if gate == "linear" else (h + shift).relu()
     error = states - (h @ w_dec + b_dec)
     return (shifted @ w_dec + b_dec + error).to(x.dtype)
+
+
+class OpCase:
+    """Random arguments for the op: strengths of both signs, and attributes that share features."""
+
+    def __init__(
+        self,
+        shape,
+        dtype=torch.float32,
+        selected=13,
+        attributes=3,
+        gate="relu",
+        masked=False,
+        scaled=False,
+        seed=0,
+    ):
+        generator = torch.Generator().manual_seed(seed)
+        batch, length, width = shape
+
+        def noise(*size):
+            return torch.randn(size, generator=generator)
+
+        self.gate, self.sae = gate, random_sae(width, selected + 20, seed + 1, k=8)
+        self.ids = torch.randperm(self.sae.features, generator=generator)[:selected]
+        self.x, self.alpha = noise(*shape).to(dtype), noise(3, 4, 2, attributes)
+        self.row, self.step = torch.randint(3, (2, batch), generator=generator)
+        self.delta = noise(attributes, selected) * (noise(attributes, selected) > -0.5)
+        self.w_enc, self.b_enc, self.w_dec = (
+            t[self.ids] for t in (self.sae.w_enc, self.sae.b_enc, self.sae.w_dec)
+        )
+        self.mask = noise(batch, length) > -0.5 if masked else None
+        self.h = self.sae.encode(self.x)[..., self.ids] if gate == "native" else None
+        self.scale = noise(batch, length).abs() if scaled else None
+
+    @property
+    def arguments(self):
+        """All but x."""
+        weights = self.delta, self.w_enc, self.b_enc, self.w_dec
+        optional = self.mask, self.h, self.scale
+        return self.alpha, self.row, self.step, 1, *weights, self.gate != "linear", *optional
+
+    def run(self, device="cpu"):
+        x = self.x.to(device, copy=True)
+        op.steer_(x, *(a.to(device) if torch.is_tensor(a) else a for a in self.arguments))
+        return x.cpu()
+
+    def check(self, result):
+        """Allow one rounding to the dtype, and float32's error in the sums."""
+        x = self.x.double()
+        shift = torch.zeros(len(x), 1, self.sae.features)
+        shift[:, 0, self.ids] = self.alpha[self.row, self.step, 1] @ self.delta
+        change = whole_dictionary_edit(x, self.sae, shift, self.gate) - x
+        for factor in (self.mask, self.scale):
+            change = change if factor is None else change * factor[..., None]
+        rounding = torch.finfo(self.x.dtype).eps / 2
+        torch.testing.assert_close(result.double(), x + change, rtol=rounding, atol=5e-5)
 
 
 def write_random_checkpoint(folder, config, seed=0):

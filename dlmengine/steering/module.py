@@ -1,8 +1,9 @@
 """`Steering`: a pack and an α table on a device, called from inside a forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -113,7 +114,8 @@ class Steering(_Constants):
         self._steps = whole_number("steps", steps, 1, MAX_STEPS)
         self._steer, self._schedule = steer, schedule
         alpha = self._table(steer, schedule)
-        self.hold(alpha=alpha, row=torch.arange(len(alpha)), step=torch.zeros(len(alpha)).long())
+        row = torch.arange(len(alpha), device="cpu")
+        self.hold(alpha=alpha, row=row, step=torch.zeros_like(row))
         layers = {number: _SteeredLayer(pack, number) for number in pack.layers}
         self._modules.update({f"layer_{number}": layer for number, layer in layers.items()})
         self._layers = layers
@@ -121,7 +123,7 @@ class Steering(_Constants):
 
     @classmethod
     def _with_table(cls, pack: Pack, alpha: Tensor) -> "Steering":
-        """For the engine, which compiles its own table and passes each step's indices to `_edit`."""
+        """For the engine, which compiles its own table and gives `_edit` each step's indices."""
         steering = cls(pack)
         steering.alpha = alpha
         return steering
@@ -142,8 +144,9 @@ class Steering(_Constants):
                 raise InputError(f"Steering has {rows} rows, but the batch has {batch}.")
         if mask is not None and mask.shape != hidden.shape[:2]:
             raise InputError(f"mask must be {list(hidden.shape[:2])}, not {list(mask.shape)}.")
-        if hidden.requires_grad and torch.is_grad_enabled():
-            raise InputError("Steering has no gradient: call it under torch.no_grad().")
+        # Even under no_grad, since a later backward pass would take the edit for the identity.
+        if hidden.requires_grad:
+            raise InputError("Steering has no gradient: run the model under torch.no_grad().")
 
         mask = None if mask is None else mask.bool()
         self._edit(hidden, layer, self.row.expand(batch), self.step.expand(batch), mask)
@@ -162,7 +165,7 @@ class Steering(_Constants):
             step = torch.tensor([whole_number("step", s, 0, self._steps - 1) for s in given])
         if step.is_floating_point() or step.dim() > 1:
             raise InputError("Steps must be whole numbers: one, or one for each row.")
-        if step.numel() in (1, len(self.step)) and len(self.step) == len(self.row):
+        if step.numel() == len(self.step) or step.numel() == 1 < len(self.row):
             self.step.copy_(step)
         elif len(self.row) == 1:  # one steering for any batch, whose rows are at different steps
             self.step = step.to(self.step, copy=True).reshape(-1)
@@ -193,7 +196,7 @@ class Steering(_Constants):
     def _table(self, steer: Any, schedule: Any) -> Tensor:
         steers = list(steer) if isinstance(steer, list | tuple) and steer else [steer]
         per_row = isinstance(schedule, list | tuple) and any(
-            isinstance(entry, str | list | tuple | dict) for entry in schedule
+            isinstance(entry, Sequence | Mapping) or np.ndim(entry) for entry in schedule
         )
         schedules = list(schedule) if per_row else [schedule]
         rows = max(len(steers), len(schedules))

@@ -50,11 +50,14 @@ def check_kernel(device: torch.device, dtype: torch.dtype) -> None:
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    for width, clamp in ((67, True), (128, True), (128, False)):
-        x = noise(3, 19, width).to(dtype)
-        row, step = torch.tensor([[1, 0, 2], [2, 0, 1]], device="cpu")
-        weights = noise(2, 13), noise(13, width) / 8, noise(13), noise(13, width) / 4
-        arguments = (x, noise(2, 3, 1, 2), row, step, 0, *weights, clamp, noise(3, 19) > -1)
+    cases = [(3, 19, 67, True), (3, 19, 128, True), (3, 19, 128, False)]
+    if device.type == "cuda":
+        cases.append((1, 70, 4096, True))  # few, wide tokens are launched as clusters
+    for batch, length, width, clamp in cases:
+        x, mask = noise(batch, length, width).to(dtype), noise(batch, length) > -1
+        row, step = torch.tensor([[1, 0, 2], [2, 0, 1]], device="cpu")[:, :batch]
+        weights = noise(2, 13), noise(13, width) / width**0.5, noise(13), noise(13, width) / 4
+        arguments = (x, noise(2, 3, 1, 2), row, step, 0, *weights, clamp, mask)
         expected = steer_reference(*arguments)
         copies = [a.to(device, copy=True) if isinstance(a, Tensor) else a for a in arguments]
         steer_(*copies)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dlmengine.errors import InputError, LoadError, unknown
 from dlmengine.files import PathLike, download, split_hub_path
-from dlmengine.limits import whole_number
+from dlmengine.limits import MAX_STRENGTH, whole_number
 from dlmengine.sae import SAE, load_sae
 from dlmengine.steering.pack_file import read_pack, write_pack
 from dlmengine.steering.records import (
@@ -96,14 +96,10 @@ class Pack:
         """
         chosen: dict[int, set[int]] = {}
         for name, by_layer in attributes.items():
+            _check_attribute(name, by_layer, saes)
             for layer, shifts in by_layer.items():
-                if layer not in saes:
-                    raise InputError(f"{name!r} names layer {layer}, which was given no SAE.")
-                for feature, delta in shifts.items():
-                    feature = whole_number("A feature id", feature, 0, saes[layer].features - 1)
-                    if not isinstance(delta, Real | Tensor) or not math.isfinite(delta):
-                        raise InputError(f"{name!r} shifts feature {feature} by {delta!r}.")
-                    chosen.setdefault(whole_number("A layer", layer, 0, 9999), set()).add(feature)
+                if shifts:
+                    chosen.setdefault(int(layer), set()).update(map(int, shifts))
         if len({saes[layer].width for layer in chosen}) > 1:
             raise InputError("The SAEs of one pack must have one width.")
 
@@ -112,7 +108,7 @@ class Pack:
             name: Attribute(
                 [Pole(name=name)],
                 {
-                    layer: torch.tensor([float(shifts.get(j, 0)) for j in ids[layer]]).float()
+                    layer: _floats([float(shifts.get(j, 0)) for j in ids[layer]])
                     for layer, shifts in by_layer.items()
                     if shifts
                 },
@@ -172,7 +168,7 @@ class Pack:
         having = {name: a for name, a in self.attributes.items() if kind in a.vectors}
         if not having:
             raise InputError(f"{self.name} has no {kind} vectors; `dlmengine fit` makes them.")
-        nothing = torch.zeros(self.width)
+        nothing = _floats([0] * self.width)
         features = [(kind, i) for i in range(len(having))]
         layers = {}
         for n in self.layers:
@@ -180,7 +176,9 @@ class Pack:
             layers[n] = Layer(features, rows * 0, rows[:, 0] * 0, rows, rows[:, 0] * 0)
         attributes = {
             name: Attribute([Pole(name=p.name) for p in a.poles], dict.fromkeys(layers, own))
-            for own, (name, a) in zip(torch.eye(len(having)), having.items(), strict=True)
+            for own, (name, a) in zip(
+                torch.eye(len(having)).to(nothing), having.items(), strict=True
+            )
         }
         saes = {kind: SaeIdentity(is_topk=False)}
         return Pack("linear", layers, attributes, saes, self.model, self.made, self.name)
@@ -212,6 +210,30 @@ class Pack:
 
     def __repr__(self) -> str:
         return f"Pack(poles={self.poles}, layers={list(self.layers)}, gate={self.gate!r})"
+
+
+def _check_attribute(name: object, by_layer: object, saes: Mapping[int, SAE]) -> None:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"An attribute's name must be text, not {name!r}.")
+    if not isinstance(by_layer, Mapping) or not all(
+        isinstance(shifts, Mapping) for shifts in by_layer.values()
+    ):
+        raise InputError(f"{name!r} must be {{layer: {{feature id: δ}}}}, not {by_layer!r:.80}.")
+    if not any(by_layer.values()):
+        raise InputError(f"{name!r} shifts no feature.")
+    for layer, shifts in by_layer.items():
+        whole_number("A layer", layer, 0, 9999)
+        if not isinstance(saes.get(layer), SAE):
+            raise InputError(f"{name!r} names layer {layer}, which was given no SAE from load_sae.")
+        for feature, delta in shifts.items():
+            whole_number("A feature id", feature, 0, saes[layer].features - 1)
+            if not isinstance(delta, Real | Tensor) or not math.fabs(delta) <= MAX_STRENGTH:
+                raise InputError(f"{name!r} shifts feature {feature} by {delta!r}.")
+
+
+def _floats(values: Any) -> Tensor:
+    """Whatever default dtype and device the host program has set."""
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
 def _rows_of(sae: SAE, ids: list[int]) -> Layer:

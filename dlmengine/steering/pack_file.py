@@ -103,9 +103,11 @@ def read_pack(path: Path) -> dict[str, Any]:
     if {key for entry in header.layers.values() for key, _ in entry.features} - set(header.saes):
         raise LoadError(f"{path} is damaged: it has features of an SAE that it does not list.")
 
-    def take(name: str, *shape: int) -> Tensor:
+    def take(name: str, *shape: int, then_any: bool = False) -> Tensor:
         tensor = tensors.get(name)
-        if tensor is None or tensor.shape[: len(shape)] != shape or tensor.dtype != torch.float32:
+        if tensor is not None and then_any:
+            shape += tensor.shape[-1:]
+        if tensor is None or tensor.shape != shape or tensor.dtype != torch.float32:
             raise LoadError(f"{path} is damaged: {name} is missing or misshapen.")
         if not tensor.isfinite().all():
             raise LoadError(f"{path} is damaged: {name} is not finite.")
@@ -135,7 +137,7 @@ def read_pack(path: Path) -> dict[str, Any]:
                 for kind, at in entry.baselines.items()
             },
             entry.judge,
-            take(f"attribute.{name}.judge_head", len(entry.judge.classes))
+            take(f"attribute.{name}.judge_head", len(entry.judge.classes), then_any=True)
             if entry.judge and entry.judge.classes
             else None,
         )

@@ -66,6 +66,12 @@ class Pole(Record):
     sensitivity: Sensitivity | None = None
     warnings: list[str] = []
 
+    @model_validator(mode="after")
+    def _layers_share_their_blocks(self) -> "Pole":
+        if len({len(shares) for shares in self.fractions.values()}) > 1:
+            raise ValueError("the layers' fractions differ in length")
+        return self
+
 
 class JudgeSpec(Record):
     """A hub classifier or, with `classes`, a logistic head on that model's embeddings."""

@@ -88,10 +88,10 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[Dose]:
         toward = poles[(side + ((given or 0) < 0)) % len(poles)]
         weights = by_pole.get(name, by_pole.get(toward.name, "uniform"))
         mode = weights.removesuffix("+e") if isinstance(weights, str) else "uniform"
-        if isinstance(weights, str):
-            profile = _profile(pack, toward, mode)
-        else:
-            profile = weights[:, None]
+        profile = _profile(pack, toward, mode) if isinstance(weights, str) else weights[:, None]
+        # Only a pole that was never calibrated has the strength 1.
+        if given is None and toward.calibration and mode not in {*toward.calibration, "optimal"}:
+            raise _lacks(pack, toward, f"recommended strength for {mode}", "dlmengine fit")
         strength = recommended(toward, mode) if given is None else given
         if isinstance(weights, str) and weights.endswith("+e") and given:
             if mode not in toward.calibration:
@@ -117,7 +117,8 @@ def _profile(pack: Pack, pole: Pole, mode: str) -> Array:
         if not pole.fractions:
             raise _lacks(pack, pole, "block fractions for adaptive", "dlmengine fit")
         flat = [1.0] * len(next(iter(pole.fractions.values())))
-        fractions = np.array([pole.fractions.get(layer, flat) for layer in pack.layers]).T
+        grown = {layer: shares for layer, shares in pole.fractions.items() if any(shares)}
+        fractions = np.array([grown.get(layer, flat) for layer in pack.layers]).T
         return fractions / fractions.max(0)  # Eq. 4
     if mode == "optimal":
         if not pole.sensitivity:
@@ -131,7 +132,7 @@ def _lacks(pack: Pack, pole: Pole, what: str, command: str) -> InputError:
 
 
 def alpha_table(pack: Pack, rows: Sequence[Sequence[Dose]], steps: Sequence[int]) -> np.ndarray:
-    """α as [rows, steps, layers, attributes]. A row with fewer steps than the most ends in zeros."""
+    """α as [rows, steps, layers, attributes]. Rows with fewer steps end in zeros."""
     table = np.zeros((len(rows), max(steps), len(pack.layers), len(pack.attributes)), np.float32)
     for row, doses, count in zip(table, rows, steps, strict=True):
         for dose in doses:
