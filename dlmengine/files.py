@@ -30,8 +30,8 @@ def reading(what: object) -> Iterator[None]:
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a path to write to, which takes the place of `path` only once it is whole."""
-    target = Path(path)
-    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    target = Path(path).expanduser()
+    draft = target.parent / f".{target.name}.{os.getpid()}.partial"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
@@ -94,6 +94,20 @@ def download(repo: str, name: str, revision: str | None = None, repo_type: str =
 def download_matching(repo: str, patterns: list[str], revision: str | None = None) -> Path:
     """Fetch whichever of `patterns` the repository has, and return its folder in the cache."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class BytesOnly(tqdm):
+        """Drawn only once bytes arrive, so that a cached model loads in silence."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"leave": False})
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+            return self.unit == "B" and self.n > 0 and super().display(msg, pos)
 
     with reading(f"{repo}, which is not a folder and did not download"):
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=patterns, tqdm_class=BytesOnly
+            )
+        )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dlmengine.backbones.layers import Context, pick
+from dlmengine.errors import LoadError
 from dlmengine.steering import Steering
 
 
@@ -25,6 +26,12 @@ class Spec:
     frame: tuple[int, int] | None = None  # tokens that must open and close every input
     shift: int = 0  # the output at p - shift predicts token p
     is_timed: bool = False  # whether the network reads the noise level
+    is_rotary: bool = False  # whether positions enter only through attention's scores
+
+    def __post_init__(self) -> None:
+        for token in (self.pad_id, *self.end_ids, *self.barred_ids):
+            if not 0 <= token < self.vocabulary:
+                raise LoadError(f"config.json: the special token {token} is not in the vocabulary.")
 
 
 class Edit(NamedTuple):

@@ -66,7 +66,7 @@ class Checkpoint:
     @cached_property
     def contents(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
         """Each tensor's file and shape."""
-        found = {}
+        found: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for path in self.files:
             with reading(path):
                 if path.suffix == ".safetensors":

@@ -1,6 +1,5 @@
 """The diffusion transformer of MDLM and SEDD."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,7 +9,15 @@ from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.layers import Attention, Context, Linear, key_mask, pick, rotation
+from dlmengine.backbones.layers import (
+    Attention,
+    Context,
+    Linear,
+    frequencies,
+    key_mask,
+    pick,
+    rotation,
+)
 from dlmengine.backbones.weights import Weights
 from dlmengine.errors import validate
 
@@ -66,7 +73,7 @@ class Block(nn.Module):
         d = config.hidden_dim
         self.own = slice(layer * MODULATIONS, (layer + 1) * MODULATIONS)
         self.attention_norm = weights.take(f"{name}.norm1.weight", d)
-        qkv = weights.take(f"{name}.attn_qkv.weight", 3 * d, d).chunk(3)
+        qkv = weights.borrow(f"{name}.attn_qkv.weight", 3 * d, d).chunk(3)
         is_last = layer == config.n_blocks - 1
         self.attention = Attention(qkv, None, config.n_heads, is_last, weights.tuned)
         self.mix = weights.linear(f"{name}.attn_out", d, d, bias=False)
@@ -97,6 +104,7 @@ class DiT(Backbone):
             end_ids=(vocabulary - 2,),
             barred_ids=(vocabulary - 1,),
             is_timed=config.time_conditioning,
+            is_rotary=True,
         )
         # The largest tensors come first, while there is room for their passing copies.
         self.head = weights.linear(f"{prefix}output_layer.linear", d, vocabulary)
@@ -106,8 +114,9 @@ class DiT(Backbone):
         # The stored frequencies are only checked: they must stay float32 in every dtype.
         half = d // config.n_heads // 2
         weights.take(f"{prefix}rotary_emb.inv_freq", half)
-        self.frequencies = 1 / 10_000 ** (torch.arange(half, device=weights.device) / half)
+        self.frequencies = frequencies(half, 10_000, weights.device)
 
+        self.time_rates = frequencies(TIME_FEATURES // 2, 10_000, weights.device)
         self.time_up = weights.linear(f"{prefix}sigma_map.mlp.0", TIME_FEATURES, small)
         self.time_down = weights.linear(f"{prefix}sigma_map.mlp.2", small, small)
         # All adaLN maps read the same vector, so they are one product.
@@ -115,7 +124,7 @@ class DiT(Backbone):
         widths = {f"{name}.adaLN_modulation": MODULATIONS * d for name in names}
         widths[f"{prefix}output_layer.adaLN_modulation"] = 2 * d
         self.adaptive = Linear(
-            torch.cat([weights.take(f"{name}.weight", n, small) for name, n in widths.items()]),
+            torch.cat([weights.borrow(f"{name}.weight", n, small) for name, n in widths.items()]),
             torch.cat([weights.take(f"{name}.bias", n) for name, n in widths.items()]),
             weights.tuned,
         )
@@ -123,9 +132,7 @@ class DiT(Backbone):
         self.blocks = nn.ModuleList(Block(config, weights, name, n) for n, name in enumerate(names))
 
     def modulation(self, sigma: Tensor) -> Sequence[Tensor]:
-        half = TIME_FEATURES // 2
-        rates = torch.exp(-math.log(10_000) * torch.arange(half, device=sigma.device) / half)
-        angles = sigma.float()[:, None, None] * rates
+        angles = sigma.float()[:, None, None] * self.time_rates
         features = torch.cat([angles.cos(), angles.sin()], -1).to(self.dtype)
         condition = F.silu(self.time_down(F.silu(self.time_up(features))))
         return self.adaptive(condition).float().split(self.spec.width, -1)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dlmengine.errors import LoadError
+
 
 class Context(NamedTuple):
     """What all blocks of one forward pass share."""
@@ -28,10 +30,15 @@ def pick(x: Tensor, at: Tensor | None) -> Tensor:
     return x.expand(len(at), *x.shape[1:])[torch.arange(len(at), device=at.device)[:, None], at]
 
 
-def rotation(ids: Tensor, real: Tensor | None, frequencies: Tensor) -> Tensor:
+def frequencies(count: int, base: float, device: torch.device) -> Tensor:
+    """From 1 down toward 1 / base, in float32 whatever the model's or torch's default dtype."""
+    return 1 / base ** (torch.arange(count, dtype=torch.float32, device=device) / count)
+
+
+def rotation(ids: Tensor, real: Tensor | None, rates: Tensor) -> Tensor:
     """Positions count real tokens only, so that padding on either side changes nothing."""
     positions = (torch.ones_like(ids[:1]) if real is None else real).cumsum(1) - 1
-    angles = positions[..., None] * frequencies
+    angles = positions[..., None] * rates
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos, -sin, sin], -1).unflatten(-1, (2, -1))
 
@@ -99,6 +106,8 @@ class Attention(nn.Module):
         tuned: bool,
     ) -> None:
         super().__init__()
+        if len(weights[0]) % heads:
+            raise LoadError(f"config.json: {heads} heads do not divide {len(weights[0])} channels.")
         self.heads, self.size = heads, len(weights[0]) // heads
         self.key_heads = len(weights[1]) // self.size
 

@@ -2,13 +2,12 @@
 
 from typing import Any, Literal, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.layers import Context, key_mask, pick, rotation
+from dlmengine.backbones.layers import Context, frequencies, key_mask, pick, rotation
 from dlmengine.backbones.weights import Weights
 from dlmengine.errors import validate
 
@@ -163,13 +162,13 @@ class Llama(Backbone):
             end_ids=(config.eos_token_id, turn) if turn < vocabulary else (config.eos_token_id,),
             barred_ids=(config.mask_token_id,),
             shift=layout.shift,
+            is_rotary=True,
         )
         # The largest tensors come first, while there is room for their passing copies.
         self.head = weights.linear(layout.head, d, vocabulary, bias=False)
         self.embedding = weights.take(f"{layout.embedding}.weight", vocabulary, d)
         half = d // config.num_attention_heads // 2
-        exponents = torch.arange(half, device=weights.device) / half
-        self.frequencies = 1 / config.rope_theta**exponents
+        self.frequencies = frequencies(half, config.rope_theta, weights.device)
         self.blocks = nn.ModuleList(
             Block(layout, config, weights, n) for n in range(self.spec.depth)
         )

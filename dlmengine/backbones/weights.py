@@ -8,15 +8,20 @@ import torch
 from torch import Tensor
 
 from dlmengine.backbones.checkpoint import Checkpoint
-from dlmengine.backbones.layers import Attention, Linear
+from dlmengine.backbones.layers import Attention, Linear, onednn_serves
 
 
 class Weights:
     def __init__(self, device: torch.device, dtype: torch.dtype, tuned: bool = True) -> None:
         self.device, self.dtype, self.tuned = device, dtype, tuned
+        self.repacks = tuned and onednn_serves(torch.empty(0, device=device, dtype=dtype))
 
     def take(self, name: str, *shape: int) -> Tensor:
         raise NotImplementedError
+
+    def borrow(self, name: str, *shape: int) -> Tensor:
+        """For a tensor about to be repacked or merged: a passing copy would fragment the heap."""
+        return self.take(name, *shape)
 
     def linear(
         self,
@@ -26,7 +31,7 @@ class Weights:
         bias: bool = True,
         gelu: Literal["none", "tanh"] | None = None,
     ) -> Linear:
-        weight = self.take(f"{name}.weight", outputs, inputs)
+        weight = (self.borrow if self.repacks else self.take)(f"{name}.weight", outputs, inputs)
         return Linear(
             weight, self.take(f"{name}.bias", outputs) if bias else None, self.tuned, gelu
         )
@@ -35,7 +40,7 @@ class Weights:
         self, outputs: dict[str, int], inputs: int, bias: bool, heads: int, is_last: bool
     ) -> Attention:
         """`outputs` has the names and widths of the query, key and value maps."""
-        weights = [self.take(f"{name}.weight", n, inputs) for name, n in outputs.items()]
+        weights = [self.borrow(f"{name}.weight", n, inputs) for name, n in outputs.items()]
         biases = [self.take(f"{name}.bias", n) for name, n in outputs.items()] if bias else None
         return Attention(weights, biases, heads, is_last, self.tuned)
 
@@ -65,10 +70,16 @@ class StoredWeights(Weights):
         self.samples: dict[str, list[float]] = {}
 
     def take(self, name: str, *shape: int) -> Tensor:
+        # A copy, so that the file's pages are let go at once.
+        return self._read(name, copy=True)
+
+    def borrow(self, name: str, *shape: int) -> Tensor:
+        return self._read(name, copy=False)
+
+    def _read(self, name: str, copy: bool) -> Tensor:
         mapped = self.checkpoint.read(name)
         self.samples[name] = mapped.flatten()[:32].bfloat16().tolist()
-        # A copy, so that the file's pages are let go at once.
-        return mapped.to(self.device, self.dtype, copy=True).contiguous()
+        return mapped.to(self.device, self.dtype, copy=copy).contiguous()
 
     def fingerprint(self) -> str:
         """Names the weights whatever their folder, sharding or dtype. Packs store it: keep it."""

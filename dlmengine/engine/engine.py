@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -152,7 +152,7 @@ class Engine:
 
     @torch.no_grad()
     def logits(self, input_ids: Any, attention_mask: Any = None, sigma: Any = None) -> Tensor:
-        """The raw, unsteered head output [B, L, V]. `sigma` defaults to that of the masks' share."""
+        """The raw, unsteered head output [B, L, V]. By default `sigma` follows the mask rate."""
         return self._model.head(self._model(*self._inputs(input_ids, attention_mask, sigma)))
 
     @torch.no_grad()
@@ -160,6 +160,8 @@ class Engine:
         self, input_ids: Any, layers: Sequence[int], attention_mask: Any = None, sigma: Any = None
     ) -> dict[int, Tensor]:
         """The unsteered output [B, L, d] of each block in `layers`. Later blocks are not run."""
+        if not isinstance(layers, Iterable):
+            raise InputError(f"layers must be a list, not {layers!r:.80}.")
         wanted = [whole_number("A layer", n, 0, self._model.spec.depth - 1) for n in layers]
         return self._model.states(*self._inputs(input_ids, attention_mask, sigma), wanted)
 
@@ -231,8 +233,12 @@ class Engine:
         try:
             ids = torch.as_tensor(ids, device=self.device)
             real = None if mask is None else torch.as_tensor(mask, device=self.device).bool()
+            if sigma is not None:
+                sigma = torch.as_tensor(sigma, dtype=torch.float32, device=self.device).reshape(-1)
         except (TypeError, ValueError, RuntimeError) as failure:
-            raise InputError(f"input_ids and attention_mask must be [B, L]: {failure}") from None
+            raise InputError(
+                f"input_ids and attention_mask must be [B, L], and sigma numbers: {failure}"
+            ) from None
         if ids.dim() != 2 or ids.is_floating_point() or ids.numel() == 0:
             raise InputError(
                 f"input_ids must be integers [B, L], not {ids.dtype} {list(ids.shape)}."
@@ -245,9 +251,8 @@ class Engine:
             raise InputError(f"attention_mask must be {list(ids.shape)}, not {list(real.shape)}.")
         if sigma is None:
             counted = torch.ones_like(ids) if real is None else real
-            share = ((ids == spec.mask_id) * counted).sum(1) / counted.sum(1).clamp(min=1)
-            sigma = noise_level(share)
-        sigma = torch.as_tensor(sigma, device=self.device).float().reshape(-1)
+            masks = ((ids == spec.mask_id) * counted).sum(1).float()
+            sigma = noise_level(masks / counted.sum(1).clamp(min=1))
         if len(sigma) not in (1, len(ids)):
             raise InputError(f"sigma must be one number or {len(ids)}, not {len(sigma)}.")
         return ids.long(), real, sigma

@@ -1,5 +1,6 @@
 """Between text and token ids: tokenizers, [MASK] gaps, chat templates and end tokens."""
 
+import logging
 import re
 from collections.abc import Sequence
 from itertools import dropwhile, takewhile
@@ -9,9 +10,11 @@ from typing import Any
 from dlmengine.backbones import Checkpoint, Spec
 from dlmengine.backbones.checkpoint import TOKENIZER_FILES
 from dlmengine.engine.recipe import Recipe
-from dlmengine.errors import InputError
+from dlmengine.errors import InputError, LoadError
 from dlmengine.files import download_matching, reading
 from dlmengine.limits import MAX_PROMPT_CHARACTERS
+
+logger = logging.getLogger(__name__)
 
 # A token carries the space before it, so a gap takes that space too.
 GAP = re.compile(r" ?\[MASK(?:\s*\*\s*(-?\d{1,9}))?\]")
@@ -25,7 +28,14 @@ def load_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Any:
         sizes = [(c.get("vocab_size"), c.get("tokens")) for c in (checkpoint.config, recipe.config)]
         if recipe.tokenizer is None or sizes[0] != sizes[1]:
             return None
-        folder = download_matching(recipe.tokenizer, TOKENIZER_FILES)
+        try:
+            folder = download_matching(recipe.tokenizer, TOKENIZER_FILES)
+        except LoadError as failure:
+            if checkpoint.revision is not None:
+                raise
+            # A folder must load with no network.
+            logger.warning("Prompts and samples will be token ids only. %s", failure)
+            return None
 
     import transformers
 
