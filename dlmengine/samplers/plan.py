@@ -28,7 +28,7 @@ class Row:
 
 class Move(NamedTuple):
     step: int  # equal to the row's number of steps for noise removal
-    count: int  # the most tokens that it reveals
+    count: int  # type: ignore[assignment]  # the most tokens that it reveals
     candidates: int  # the most positions that it chooses among
     visible: int  # how many positions the model is shown
     time: float

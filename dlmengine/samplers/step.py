@@ -25,7 +25,7 @@ class View(NamedTuple):
     real: Tensor | None
     sigma: Tensor  # [B]
     step: Tensor  # [B, 1]
-    count: Tensor  # [B, 1]
+    quota: Tensor  # [B, 1]: the most tokens to reveal
     rate: Tensor  # [B, 1]
     at: Tensor  # [B, C]: the candidate positions from left to right, then distinct filler
     is_candidate: Tensor  # [B, C]
@@ -51,7 +51,7 @@ class Stepper:
         if self.sampling.sampler == "confidence":
             # A stable sort breaks ties leftmost first.
             rank = score.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-            revealed &= rank < view.count
+            revealed &= rank < view.quota
         canvas = self.batch.canvas[: shape.rows]
         canvas.scatter_(1, view.at, torch.where(revealed, drawn, canvas.gather(1, view.at)))
         self.batch.tick.add_(1)
@@ -101,10 +101,15 @@ class Stepper:
 
         at = (view.at - spec.shift).clamp_(min=0) if spec.shift else view.at
         features = self.model(ids, real, both(view.sigma), both(at), edit)
-        if not sampling.guidance:
-            return features
-        # The head is affine, so guiding its input guides the logits, for one product and not two.
-        return features[rows:].lerp(features[:rows], 1 + sampling.guidance)
+        if sampling.guidance:
+            # The head is affine, so guiding its input guides the logits, in one product, not two.
+            features = features[rows:].lerp(features[:rows], 1 + sampling.guidance)
+        if spec.is_rotary and sampling.sampler == "confidence":
+            # In a row of nothing but masks all positions tie. Rounding must not break that tie.
+            is_given = view.ids != spec.mask_id
+            is_given = is_given if view.real is None else is_given & view.real
+            features = features.where(is_given.any(1)[:, None, None], features[:, :1])
+        return features
 
     def propose(self, view: View, features: Tensor) -> tuple[Tensor, Tensor]:
         """A token and a score for each candidate [B, C]. A score of -inf means "not now"."""

@@ -32,7 +32,7 @@ def choices(logits: Tensor, sampling: Sampling, may_sync: bool) -> Choices:
         total = _weights(logits, peak, temperature).sum(1, keepdim=True)
         mass = _weights(ranked[:, : top_k - 1], peak, temperature).cumsum(1)
         floor = ranked.gather(1, (mass <= top_p * total).sum(1, keepdim=True))
-    if may_sync and bool((ranked[:, -1:] < floor).all()):
+    if may_sync and ranked.shape[1] < vocabulary and bool((ranked[:, -1:] < floor).all()):
         # All that is kept is among `ranked`, so the rest of the vocabulary needs no float64 pass.
         ids, order = ids.sort(1)
         ranked = ranked.gather(1, order)
@@ -54,7 +54,7 @@ def inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
 def draw(
     logits: Tensor, uniform: Tensor, greedy: Tensor | None, sampling: Sampling, may_sync: bool
 ) -> tuple[Tensor, Tensor]:
-    """Return tokens [N], and their confidence for the orders that read the filtered distribution."""
+    """Return tokens [N], and their confidence if the order reads the filtered distribution."""
     needs_confidence = sampling.order in ("max_prob", "margin", "entropy")
     if sampling.temperature == 0 and not needs_confidence:
         return logits.argmax(1), torch.zeros_like(uniform)

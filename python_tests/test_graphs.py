@@ -1,0 +1,175 @@
+"""The step from static buffers, with a stand-in for CUDA's capture and replay."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import SETTINGS, mixed_requests, random_pack
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dlmengine import Engine, Request
+from dlmengine.errors import NumericError
+from dlmengine.samplers.graphs import MAX_GRAPHS, GraphCache
+
+PACK = random_pack()
+
+
+class NoHostReads(TorchFunctionMode):
+    """For the methods that read a CPU tensor without dispatching an op."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in ("tolist", "numpy", "cpu", "__array__"), function
+        return function(*args, **kwargs or {})
+
+
+class Tape(TorchDispatchMode):
+    """Records ops as a CUDA graph records kernels, and refuses those that a capture would.
+
+    A replay runs none of the step's Python, so a value baked in at capture stays baked in.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name, tags = function.overloadpacket.__name__, function.tags
+        assert torch.Tag.data_dependent_output not in tags, f"{name} reads a value back"
+        assert name not in ("item", "is_nonzero"), f"{name} reads a value back"
+        assert name != "lift_fresh", "a tensor was made on the host"
+        assert torch.Tag.nondeterministic_seeded not in tags or "attention" in name, name
+        if name in ("index", "index_put", "index_put_"):
+            assert all(i is None or i.dtype == torch.int64 for i in args[1]), "a mask syncs"
+        else:
+            assert torch.Tag.dynamic_output_shape not in tags, f"{name} reads a shape back"
+            assert name != "where" or len(args) == 3, "where reads a shape back"
+        result = function(*args, **kwargs or {})
+        self.calls.append((function, (args, kwargs or {}), tree_leaves(result)))
+        return result
+
+    @torch.inference_mode()
+    def replay(self):
+        fresh = {}
+        for function, inputs, outputs in self.calls:
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: fresh.get(id(t), t), inputs)
+            results = tree_leaves(function(*args, **kwargs))
+            fresh.update(zip(map(id, outputs), results, strict=True))
+
+
+def capture_on_tape(step, device):
+    step()
+    with NoHostReads(), Tape() as tape:
+        step()
+    return tape.replay
+
+
+def with_graphs(engine, capture=lambda step, device: step):
+    def counted(step, device):
+        static.captures += 1
+        return capture(step, device)
+
+    static = copy.copy(engine)
+    static._graphs, static.captures = GraphCache(counted), 0
+    return static
+
+
+@pytest.mark.parametrize(
+    "illegal",
+    [
+        lambda x: x.sum().item(),
+        lambda x: bool(x.any()),
+        lambda x: x.tolist(),
+        lambda x: x[x > 0],
+        lambda x: x.nonzero(),
+        lambda x: x + torch.tensor([1.0]),
+        lambda x: x.__setitem__(torch.arange(2), 1.0),
+        lambda x: x[[0, 1]],
+        lambda x: torch.rand_like(x),
+    ],
+)
+def test_the_tape_refuses_what_a_capture_would(illegal):
+    x = torch.ones(3)
+    with pytest.raises(AssertionError):
+        capture_on_tape(torch.inference_mode()(lambda: illegal(x)), x.device)
+
+
+@pytest.mark.parametrize(("family", "settings"), SETTINGS, ids=str)
+def test_replay_gives_the_eager_tokens_and_reads_nothing_back(tiny_engine, family, settings):
+    eager = tiny_engine(family)
+    static, requests = with_graphs(eager, capture_on_tape), mixed_requests()
+    expected = eager.generate(requests, pack=PACK, **settings)
+    assert static.generate(requests, pack=PACK, **settings) == expected
+    assert static.captures == 1
+
+
+def test_the_native_gate_can_be_captured(tiny_engine):
+    pack = random_pack(gate="native", k=16, normalization="constant_norm_rescale")
+    options = {"steer": "sports", "pack": pack, "length": 6, "steps": 3, "seed": 0}
+    static = with_graphs(tiny_engine("llada"), capture_on_tape)
+    assert static.generate("a", **options) == tiny_engine("llada").generate("a", **options)
+
+
+@pytest.mark.parametrize("family", ["roberta", "mdlm", "sedd", "dream"])
+def test_new_strengths_schedules_seeds_and_prompts_need_no_new_capture(tiny_engine, family):
+    eager = tiny_engine(family)
+    static = with_graphs(eager, capture_on_tape)
+    calls = [
+        {"prompts": ["ab", "c", "d", "e"], "steer": {"sports": 5}, "seed": 0},
+        {"prompts": ["ab", "c", "d"], "steer": {"sports": 0}, "seed": 0},
+        {"prompts": ["x", "yz", Request("", {})], "steer": ["negative", "formal"], "seed": 1},
+        {"prompts": ["ab", "c", "d"], "steer": "sports", "schedule": "adaptive", "seed": 2},
+        {"prompts": ["a", "b", "c"], "steer": "formal", "schedule": [0, 3], "steps": 5, "seed": 3},
+    ]
+    for call in calls:
+        options = {"pack": PACK, "length": 8, "steps": 7} | call
+        assert static.generate(**options) == eager.generate(**options)
+    assert static.captures == 1
+    options["steer"] = None
+    assert static.generate(**options) == eager.generate(**options)
+
+
+def test_a_new_temperature_or_pack_is_not_replayed_from_the_old(tiny_engine):
+    eager = tiny_engine("llada")
+    static = with_graphs(eager, capture_on_tape)
+    for change in ({}, {"temperature": 9}, {"pack": random_pack(seed=1)}):
+        options = {"pack": PACK, "steer": "sports", "length": 8, "steps": 4, "seed": 0} | change
+        assert static.generate("a", **options) == eager.generate("a", **options)
+    assert static.captures == 3
+
+
+def test_the_cache_keeps_only_the_most_recently_used(tiny_engine):
+    static = with_graphs(tiny_engine("llada"))
+    for top_k in [*range(1, MAX_GRAPHS + 1), 1, 50, 1]:
+        static.generate("a", length=2, steps=1, top_k=top_k)
+    assert (static.captures, len(static._graphs._recordings)) == (MAX_GRAPHS + 1, MAX_GRAPHS)
+    static.generate("a", length=2, steps=1, top_k=2)
+    assert static.captures == MAX_GRAPHS + 2
+
+
+def test_streams_and_threads_share_no_buffer(tiny_engine):
+    eager = tiny_engine("roberta")
+    static = with_graphs(eager)
+
+    def stream(engine, n):
+        return engine.stream("ab", steer={"sports": n}, pack=PACK, length=8, seed=n)
+
+    expected = [list(stream(eager, n)) for n in range(8)]
+    left_early = stream(static, 7)
+    next(left_early)
+    left_early.close()
+    in_turns = list(zip(stream(static, 0), stream(static, 1), strict=True))
+    assert in_turns == list(zip(*expected[:2], strict=True))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda n: list(stream(static, n)), range(8))) == expected
+
+
+def test_an_overflow_does_not_outlive_its_run(tiny):
+    eager = Engine.load(tiny["llada"], PACK, "cpu", "float16")
+    static, options = with_graphs(eager), {"length": 4, "steps": 2, "seed": 0}
+    with pytest.raises(NumericError):
+        static.generate([5], steer={"sports": 1e6}, **options)
+    assert len(static.generate([5], steer="sports", **options)[0].tokens) == 4
+    assert static.captures == 1
