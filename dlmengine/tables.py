@@ -54,8 +54,9 @@ def read_lines(file: Path | int, encoding: str, name: object = None) -> Iterator
                 line = text.readline(MAX_ROW_CHARACTERS + 1)
                 if not line:
                     return
-                if _NOT_TEXT.search(line):
-                    raise InputError(f"{name}, line {number}: not {encoding} text. {advice}")
+                if found := _NOT_TEXT.search(line):
+                    fault = f"byte {ord(found[0]) & 0xFF:#04x} is not {encoding} text"
+                    raise InputError(f"{name}, line {number}: {fault}. {advice}")
                 if len(line) > MAX_ROW_CHARACTERS:
                     raise _too_long(name, number)
                 yield number, line.removeprefix("\ufeff")  # joined files have a mark in each part
