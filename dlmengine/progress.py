@@ -1,29 +1,37 @@
 """Progress of long work, on stderr: a bar on a terminal, and a line now and then in a log."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 SECONDS_BETWEEN_LINES = 20
 
 
 @contextmanager
-def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each amount finished. `done` is an earlier run's share."""
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    bar = Progress(
+def progress(
+    title: str, total: int, unit: str, done: int = 0, bar: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each amount finished. `done` is an earlier run's share.
+
+    Processes that share a terminal pass `bar=False`, or they would draw over one another.
+    """
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    bar = bar and console.is_interactive
+    display = Progress(
         BarColumn(),
+        TimeElapsedColumn(),
         TextColumn("{task.description}", markup=False),
         console=console,
         transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
+        refresh_per_second=2,
+        redirect_stdout=sys.stdout.isatty(),  # so that results scroll above the bar
     )
-    task = bar.add_task(title, total=total, completed=done)
+    task = display.add_task(f"{title}: {done:,}/{total:,} {unit}", total=total, completed=done)
     started = printed = time.monotonic()
     fresh = 0
 
@@ -33,14 +41,13 @@ def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Calla
         now = time.monotonic()
         rate = max(fresh, 1) / max(now - started, 1e-9)
         left = timedelta(seconds=round(max(total - done - fresh, 0) / rate))
-        line = f"{title}: {done + fresh:,}/{total:,} {unit}, {rate:,.1f}/s, {left} left"
-        bar.update(task, completed=done + fresh, description=line)
-        if not console.is_terminal and now - printed > SECONDS_BETWEEN_LINES:
+        pace = f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
+        line = f"{title}: {done + fresh:,}/{total:,} {unit}, {pace}, {left} left"
+        if bar:
+            display.update(task, completed=done + fresh, description=line)
+        elif now - printed > SECONDS_BETWEEN_LINES:
             console.print(line)
             printed = now
 
-    if console.is_terminal:
-        with bar:
-            yield advance
-    else:
+    with display if bar else nullcontext():
         yield advance

@@ -1,0 +1,213 @@
+"""A job's output, which is also its only record of what is done.
+
+Every rank appends to the one file, in turns. Its locks are POSIX byte ranges, which end with their
+process and hold across machines: a rank's slots for as long as it runs, and one more for a turn.
+A process loses them all when it closes any descriptor of the file, so only one is ever opened.
+"""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dlmengine.engine.jobs.ranks import SLOTS, Rank
+from dlmengine.engine.jobs.settings import Settings
+from dlmengine.errors import Error, InputError, LoadError
+from dlmengine.samplers.random import fresh_seed
+
+logger = logging.getLogger(__name__)
+
+SECONDS_FOR_RANK_ZERO = 600
+ELSEWHERE = "Choose another --output, or start afresh with --overwrite."
+
+
+@dataclass
+class Tally:
+    done: bytearray  # 1 at each index that has a row
+    failed: int = 0
+    first_error: str = ""
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.done[row["index"]] = 1
+        if "error" in row:
+            self.failed += 1
+            self.first_error = self.first_error or f"index {row['index']}: {row['error']}"
+
+    def raise_failures(self) -> None:
+        if self.failed:
+            count = f"{self.failed:,} of {len(self.done):,} rows failed"
+            raise Error(f"{count}. The first is {self.first_error}")
+
+
+class Ledger:
+    """Opening one refuses what it can before a model loads. Nothing is written until `begin`."""
+
+    def __init__(self, path: Path, rank: Rank, overwrite: bool = False) -> None:
+        self.path, self.rank, self.overwrite = path, rank, overwrite
+        self.settings_path = Path(f"{os.path.realpath(path)}.job.json")
+        self._file = -1
+        with self._writing():
+            folder = next(parent for parent in self.settings_path.parents if parent.exists())
+            if not folder.is_dir() or not os.access(folder, os.W_OK):
+                raise InputError(f"Cannot write {path}: {folder} is not a folder open to you.")
+            if not path.exists():
+                return
+            if not path.is_file():
+                raise InputError(f"--output {path} is not a file. To print rows, use --json.")
+            try:
+                self._claim()
+                with self._turn():
+                    self._stored()
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def how_to_resume(self) -> str:
+        without = ", without --overwrite," if self.overwrite else ""
+        return f"Run the same command again{without} to resume."
+
+    def begin(self, wanted: Settings) -> int:
+        """Start the job or resume it, and return its base seed."""
+        deadline = time.monotonic() + SECONDS_FOR_RANK_ZERO
+        with self._writing():
+            self._claim()
+            while (seed := self._agree(wanted)) is None:
+                if time.monotonic() > deadline:
+                    raise Error(
+                        f"Rank 0 has not written these settings to {self.settings_path}. "
+                        "The output must be on a file system that every machine shares."
+                    )
+                time.sleep(0.1)
+        return seed
+
+    def tally(self, total: int) -> Tally:
+        """Read what is done, and drop a last line that a crash tore."""
+        tally = Tally(bytearray(total))
+        with self._writing(), self._turn(), open(self._file, "rb", closefd=False) as lines:
+            self._drop_unfinished_line()
+            size, start = self._size(), lines.seek(0)
+            for number, line in enumerate(lines, 1):
+                row = _parsed(line, total)
+                if row is None and start + len(line) == size and line.startswith(b'{"'):
+                    os.ftruncate(self._file, start)  # torn, and since given a newline by an editor
+                elif line.strip():
+                    if row is None or tally.done[row["index"]]:
+                        fault = "is not a row of this job" if row is None else "repeats an index"
+                        raise LoadError(
+                            f"{self.path}, line {number} {fault}. Delete that line and run again."
+                        )
+                    tally.add(row)
+                start += len(line)
+        return tally
+
+    def append(self, rows: Sequence[dict[str, Any]]) -> None:
+        data = memoryview("".join(json.dumps(row) + "\n" for row in rows).encode())
+        with self._writing(self.how_to_resume), self._turn():
+            if os.fstat(self._file).st_nlink == 0:
+                raise Error(f"{self.path} was deleted or replaced while the job ran.")
+            self._drop_unfinished_line()  # another rank may have died in its turn
+            while data:
+                data = data[os.write(self._file, data) :]
+            os.fsync(self._file)
+
+    def close(self) -> None:
+        if self._file >= 0:
+            os.close(self._file)
+            self._file = -1
+
+    def _claim(self) -> None:
+        if self._file >= 0:
+            return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        slots = self.rank.slots
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, len(slots), slots.start)
+        except OSError as failure:
+            if failure.errno not in (errno.EACCES, errno.EAGAIN):
+                raise
+            raise Error(f"Another job is already writing {self.path}.") from None
+
+    def _stored(self) -> Settings | None:
+        """The settings of the rows that are to be kept."""
+        if self.overwrite or self._size() == 0:
+            return None
+        if not self.settings_path.exists():
+            raise InputError(
+                f"{self.path} exists, and there is no {self.settings_path.name} to resume it by. "
+                + ELSEWHERE
+            )
+        return Settings.load(self.settings_path)
+
+    def _agree(self, wanted: Settings) -> int | None:
+        """The seed that every rank is to use, or None while it is for rank 0 to say."""
+        with self._turn():
+            stored = self._stored()
+            if stored is not None:
+                if changes := wanted.changes_from(stored):
+                    raise InputError(
+                        f"{self.path} was begun with other settings: {'; '.join(changes)}. "
+                        + ELSEWHERE
+                    )
+                return stored.seed
+            if self.rank.is_launched and self.settings_path.exists():
+                # There are no rows yet, but another rank may be making some under this seed.
+                stored = Settings.load(self.settings_path)
+                if not wanted.changes_from(stored):
+                    return stored.seed
+            if self.rank.number > 0:
+                return None
+            seed = fresh_seed() if wanted.seed is None else wanted.seed
+            # In this order, a crash between the two leaves no old row under new settings.
+            os.ftruncate(self._file, 0)
+            os.fsync(self._file)
+            wanted.model_copy(update={"seed": seed}).save(self.settings_path)
+            return seed
+
+    def _drop_unfinished_line(self) -> None:
+        size = end = self._size()
+        while end > 0:
+            start = max(end - 4096, 0)
+            newline = os.pread(self._file, end - start, start).rfind(b"\n")
+            end = start + newline + 1
+            if newline >= 0:
+                break
+        if end < size:
+            logger.info("The last line of %s was cut short, and will be made again.", self.path)
+            os.ftruncate(self._file, end)
+
+    def _size(self) -> int:
+        return os.fstat(self._file).st_size
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, SLOTS)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, SLOTS)
+
+    @contextmanager
+    def _writing(self, advice: str = "") -> Iterator[None]:
+        try:
+            yield
+        except OSError as failure:
+            message = f"Cannot write {self.path}: {failure.strerror}. {advice}"
+            raise Error(message.strip()) from None
+
+
+def _parsed(line: bytes, total: int) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    is_row = isinstance(row, dict) and isinstance(row.get("index"), int)
+    return row if is_row and 0 <= row["index"] < total else None
