@@ -1,0 +1,62 @@
+"""The command line: argument parsing and printing only.
+
+Commands import torch inside their functions, so that `--help` answers at once.
+"""
+
+import io
+import logging
+import sys
+
+import typer
+
+from dlmengine.cli import bench, doctor, fit, generate, info, report, sweep
+from dlmengine.cli.output import printable
+from dlmengine.errors import Error
+
+FIT_LIBRARIES = ("scipy", "sklearn", "pyarrow", "matplotlib")
+
+app = typer.Typer(
+    help="Steer diffusion language models with sparse-autoencoder features.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    generate.generate,
+    info.info,
+    doctor.doctor,
+    bench.bench,
+    fit.fit,
+    sweep.sweep,
+    report.report,
+):
+    app.command()(command)
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        return prefix + printable(record.getMessage())
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, in a narrow locale
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter())
+    logger = logging.getLogger("dlmengine")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="dlmengine")
+    except Error as error:
+        sys.exit(f"Error: {printable(str(error))}")
+    except ModuleNotFoundError as missing:
+        if (missing.name or "").partition(".")[0] not in FIT_LIBRARIES:
+            raise
+        sys.exit(f'Error: this needs {missing.name}. In the clone, run: pip install ".[fit]"')
+    except OSError as failure:
+        sys.exit(f"Error: {printable(str(failure))}")
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,206 @@
+"""`dlmengine generate`."""
+
+import json
+import logging
+import os
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from dlmengine.cli import options
+from dlmengine.cli.output import say
+from dlmengine.errors import InputError
+from dlmengine.limits import MAX_BATCH_SIZE, MAX_SAMPLES_PER_PROMPT, MAX_SEED, whole_number
+
+logger = logging.getLogger(__name__)
+
+# torch keeps a oneDNN kernel for each shape that it has met, 1,024 by default, so memory crept up
+# by 140 MB over a job's first thousands of rows. This is room for a few steps' shapes.
+CACHED_CPU_KERNELS = 32
+
+
+def _or_off(help: str, metavar: str = "N|off") -> Any:
+    return Option(help=help, metavar=metavar)
+
+
+def generate(
+    prompts: Annotated[
+        list[str] | None,
+        Argument(help="[MASK] marks a gap to fill. With no prompt, the text is unconditional."),
+    ] = None,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    pack: options.PackSource = None,
+    steer: Annotated[
+        list[str] | None,
+        Option(metavar="POLE[=STRENGTH]", help="Repeat for several. Default strength: the pack's."),
+    ] = None,
+    schedule: options.Schedule = None,
+    n: Annotated[int, Option("-n", help="Samples for each prompt.")] = 1,
+    seed: Annotated[int | None, Option(help="Default: a fresh one.")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    graphs: options.Graphs = False,
+    source: Annotated[
+        str | None,
+        Option("--input", metavar="FILE", help="Text, JSON Lines or CSV; - is standard input."),
+    ] = None,
+    encoding: options.Encoding = "utf-8",
+    output: Annotated[
+        Path | None,
+        Option(metavar="FILE.jsonl", help="Append rows here. The same command resumes the job."),
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Start --output afresh.")] = False,
+    batch_size: Annotated[int | None, Option(help="Default: by the rows' length.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON row a line.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Draw each step, on stderr.")] = False,
+    sampler: Annotated[str | None, Option(help="ancestral, analytic or confidence.")] = None,
+    length: Annotated[int | None, Option(help="Tokens to generate.")] = None,
+    steps: Annotated[str | None, _or_off("Denoising steps; off is one for each mask.")] = None,
+    block: Annotated[str | None, _or_off("Write left to right, N tokens at a time.")] = None,
+    lookahead: Annotated[str | None, _or_off("Masks shown after the block; off is all.")] = None,
+    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
+    top_k: Annotated[str | None, _or_off("Draw from the N likeliest tokens.")] = None,
+    top_p: Annotated[str | None, _or_off("Draw from the likeliest of mass P.", "P|off")] = None,
+    guidance: Annotated[float | None, Option(help="Classifier-free guidance; 0 is off.")] = None,
+    order: Annotated[
+        str | None, Option(help="low_confidence, entropy, margin, max_prob or random.")
+    ] = None,
+    order_temperature: Annotated[float | None, Option(help="Noise in that order.")] = None,
+    ban_eos: Annotated[bool | None, Option(help="Never draw the end token.")] = None,
+    eos_last: Annotated[bool | None, Option(help="Reveal end tokens after all others.")] = None,
+    chat: Annotated[bool | None, Option(help="Put the prompt in the chat template.")] = None,
+    positions: Annotated[str | None, Option(help="Steer all, generated or masked.")] = None,
+) -> None:
+    """Generate text, steered or not.
+
+    The options from --sampler on take their defaults from the model's recipe.
+    """
+    whole_number("-n", n, 1, MAX_SAMPLES_PER_PROMPT)
+    if seed is not None:
+        whole_number("--seed", seed, 0, MAX_SEED)
+    if batch_size is not None:
+        whole_number("--batch-size", batch_size, 1, MAX_BATCH_SIZE)
+    _check_files(prompts, source, output, overwrite)
+    sampling = _keywords(
+        sampler=sampler,
+        length=length,
+        steps=steps,
+        block=block,
+        lookahead=lookahead,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        guidance=guidance,
+        order=order,
+        order_temperature=order_temperature,
+        ban_eos=ban_eos,
+        eos_last=eos_last,
+        chat=chat,
+        positions=positions,
+    )
+
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, str(CACHED_CPU_KERNELS))
+
+    from dlmengine.cli.watch import watching
+    from dlmengine.engine import Engine
+    from dlmengine.engine.jobs import Inputs, Job, Ledger, Rank
+    from dlmengine.engine.jobs.job import count_rows
+    from dlmengine.engine.jobs.spelling import parse_schedule, parse_steer
+    from dlmengine.samplers import Sampling
+    from dlmengine.steering import Pack
+    from dlmengine.steering.schedule import resolve
+
+    # A model can take minutes to load, so all that can be refused without it comes first.
+    Sampling(sampler="confidence", length=0).updated(sampling)
+    strengths, weights = parse_steer(steer or []), parse_schedule(schedule or [])
+    chosen = None if pack is None else Pack.load(pack)
+    if chosen is not None:
+        resolve(chosen, strengths, weights)
+    rank = Rank.from_environment()
+    if rank.is_launched:
+        _check_restartable(source, output, overwrite, watch)
+
+    with ExitStack() as stack:
+        inputs = Inputs.of(prompts or [""]) if source is None else Inputs.read(source, encoding)
+        stack.enter_context(closing(inputs))
+        total = count_rows(inputs, n)
+        ledger = output and stack.enter_context(closing(Ledger(output, rank, overwrite)))
+        place = rank.device(device)
+        engine = Engine.load(model, chosen, place, dtype, revision=revision, graphs=graphs)
+        call = engine._call(strengths, weights, seed, None, sampling)
+        job = Job(engine, call, inputs, n, batch_size, watching(engine) if watch else None)
+        if not ledger:
+            job.emit(_print_json if as_json else lambda row: _print_text(row, total))
+            return
+        try:
+            job.write(ledger)
+        except KeyboardInterrupt:
+            logger.info("Stopped. %s", ledger.how_to_resume)
+            raise
+
+
+def _keywords(**flags: Any) -> dict[str, Any]:
+    """The sampling keywords that were given, where `off` is None."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    for name in given.keys() & {"steps", "block", "lookahead", "top_k", "top_p"}:
+        text = given[name]
+        parse, kind = (float, "a number") if name == "top_p" else (int, "a whole number")
+        try:
+            given[name] = None if text.lower() in ("off", "none") else parse(text)
+        except ValueError:
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} takes {kind} or off, not {text!r:.80}.") from None
+    return given
+
+
+def _check_files(
+    prompts: list[str] | None,
+    source: str | None,
+    output: Path | None,
+    overwrite: bool,
+) -> None:
+    if prompts and source is not None:
+        raise InputError("Give prompts or --input, not both.")
+    if output is None:
+        if overwrite:
+            raise InputError("--overwrite needs an --output.")
+        return
+    if str(output) == "-":
+        raise InputError("--output takes a file. To print rows, use --json.")
+    read = "/dev/stdin" if source == "-" else source
+    if read and os.path.exists(read) and os.path.exists(output) and output.samefile(read):
+        raise InputError(f"{output} is the input too. Choose another --output.")
+
+
+def _check_restartable(
+    source: str | None, output: Path | None, overwrite: bool, watch: bool
+) -> None:
+    if output is None:
+        raise InputError("Under torchrun the ranks need an --output to share.")
+    if overwrite:
+        raise InputError(
+            f"Under torchrun a restart would repeat --overwrite. Delete {output} instead."
+        )
+    if source == "-" or (source and os.path.exists(source) and not os.path.isfile(source)):
+        raise InputError(
+            "Under torchrun every rank and restart reads --input, so it must be a file, "
+            "not standard input or a pipe."
+        )
+    if watch:
+        raise InputError("Under torchrun the ranks share a terminal, so none can --watch.")
+
+
+def _print_json(row: dict[str, Any]) -> None:
+    say(json.dumps(row))
+
+
+def _print_text(row: dict[str, Any], total: int) -> None:
+    label = f"[{row['index']}] " if total > 1 else ""
+    if "error" not in row:
+        say(label + str(row["tokens"] if row["text"] is None else row["text"]))
+    elif label:
+        logger.warning("%s%s", label, row["error"])

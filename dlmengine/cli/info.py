@@ -1,0 +1,123 @@
+"""`dlmengine info`."""
+
+from typing import TYPE_CHECKING
+
+from dlmengine.cli import options
+from dlmengine.cli.output import print_table, say
+from dlmengine.errors import InputError, LoadError
+
+if TYPE_CHECKING:
+    from dlmengine.steering import Pack
+    from dlmengine.steering.records import Pole
+    from dlmengine.steering.schedule import Schedule
+
+
+def info(
+    model: options.Model = None, pack: options.PackSource = None, schedule: options.Schedule = None
+) -> None:
+    """Show the model, the pack's poles and the active kernel.
+
+    It reads no weights. A --schedule is rated against each pole's measured sensitivity.
+    """
+    from dlmengine.engine.devices import choose_device
+    from dlmengine.engine.jobs.spelling import parse_schedule
+    from dlmengine.steering import Pack, op
+    from dlmengine.steering.schedule import resolve
+
+    given = parse_schedule(schedule) if schedule else None
+    chosen = None if pack is None else Pack.load(pack)
+    if model is None and chosen is not None:
+        say(f"Model: {chosen.model.id if chosen.model else f'any of width {chosen.width}'}")
+    else:
+        chosen = _print_model(model, chosen)
+    say(f"Kernel: {op.kernel_name(choose_device(None))}")
+
+    poles = [pole for a in chosen.attributes.values() for pole in a.poles] if chosen else []
+    if chosen is None:
+        say("Pack: none. Make one with `dlmengine fit`, and name it with --pack.")
+    else:
+        resolve(chosen, None, given or "uniform")  # refuses an unknown pole
+        _print_pack(chosen)
+        for pole in poles:
+            _print_measurements(chosen, pole, given)
+    if given is not None and not any(pole.sensitivity for pole in poles):
+        raise InputError("Rating a --schedule needs a pack from `dlmengine fit --sensitivity`.")
+
+
+def _print_model(model: str | None, pack: "Pack | None") -> "Pack | None":
+    """Return the pack that goes with the model."""
+    from dlmengine.backbones import Checkpoint
+    from dlmengine.backbones.loading import dry_run
+    from dlmengine.engine.recipe import load_recipe, locate, recipe_names
+    from dlmengine.steering import Pack
+
+    source = locate(model)
+    known = {recipe.model: recipe.config for recipe in map(load_recipe, recipe_names())}
+    backbone, manifest = dry_run(known.get(str(source)) or Checkpoint(source).config)
+    spec, recipe = backbone.spec, load_recipe(backbone.spec.family)
+    say(
+        f"Model: {source} ({spec.family}): {manifest.parameters:,} parameters, "
+        f"{spec.depth} layers of width {spec.width}, up to {spec.max_length:,} tokens"
+    )
+    defaults = recipe.sampling.model_dump(exclude_defaults=True)
+    say(f"Sampling: {', '.join(f'{name} {value}' for name, value in defaults.items())}")
+
+    chosen = pack or (Pack.load(recipe.shipped_pack) if recipe.shipped_pack else None)
+    if chosen is None:
+        return None
+    if chosen.width != spec.width or max(chosen.layers) >= spec.depth:
+        if pack is None:
+            return None
+        raise LoadError(f"{pack.name} was made for a model of another width or depth.")
+    if chosen.model and chosen.model.id != str(source):
+        say(f"The pack below applies only if these are the weights of {chosen.model.id}.")
+    return chosen
+
+
+def _print_pack(pack: "Pack") -> None:
+    from dlmengine.steering.schedule import recommended
+
+    features = sum(len(layer.features) for layer in pack.layers.values())
+    say(f"Pack: {pack.name}: {features} features at layers {list(pack.layers)}, {pack.gate} gate")
+    say("\nRecommended strengths, by schedule:")
+    print_table(
+        ["attribute", "pole", "uniform", "adaptive", "optimal"],
+        (
+            [
+                name,
+                pole.name,
+                f"{recommended(pole, 'uniform'):.3g}",
+                f"{recommended(pole, 'adaptive'):.3g}" if pole.fractions else "-",
+                f"{recommended(pole, 'optimal'):.3g}" if pole.sensitivity else "-",
+            ]
+            for name, attribute in pack.attributes.items()
+            for pole in attribute.poles
+        ),
+    )
+    judged = [f"  {name}: {a.judge}" for name, a in pack.attributes.items() if a.judge]
+    if judged:
+        say("\n".join(["\nJudges:", *judged]))
+
+
+def _print_measurements(pack: "Pack", pole: "Pole", given: "Schedule | None") -> None:
+    from dlmengine.steering.optimal import efficiency, verdict
+    from dlmengine.steering.schedule import resolve, stretch
+
+    if pole.warnings or pole.sensitivity:
+        say(f"\n{pole.name}:")
+    for warning in pole.warnings:
+        say(f"  Warning: {warning}")
+    if pole.sensitivity is None:
+        return
+    say(f"  {verdict(pole.sensitivity)}")
+    schedules: dict[str, Schedule] = {"uniform": "uniform"}
+    if pole.fractions:
+        schedules["adaptive"] = "adaptive"
+    if given is not None and (not isinstance(given, dict) or pole.name in given):
+        schedules["yours"] = given[pole.name] if isinstance(given, dict) else given
+    for name, schedule in schedules.items():
+        (dose,) = resolve(pack, {pole.name: 1}, schedule)
+        sign = -1 if pack._find(pole.name)[1] else 1
+        weights = stretch(sign * dose.alpha.mean(1), len(pole.sensitivity.gain))
+        value, low, high = efficiency(weights.tolist(), pole.sensitivity)
+        say(f"  {name + ':':<9} cos θ = {value:.2f}, 95% interval {low:.2f} to {high:.2f}")

@@ -1,0 +1,32 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+Model = Annotated[
+    str | None,
+    Option(help="A folder, a hub id, or roberta (the default), mdlm, sedd, llada or dream."),
+]
+Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
+PackSource = Annotated[
+    str | None,
+    Option("--pack", help="A pack's file, run folder or hub id. Default: the model's own."),
+]
+Device = Annotated[
+    str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one to use.")
+]
+Dtype = Annotated[
+    str | None,
+    Option(help="float32, bfloat16 or float16. Default: bfloat16 on a GPU, otherwise float32."),
+]
+Graphs = Annotated[bool, Option("--graphs", help="Replay each step as a CUDA graph.")]
+Encoding = Annotated[str, Option(help="The text encoding of the input files.")]
+Schedule = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[POLE=]SCHEDULE",
+        help="uniform (the default), adaptive, uniform+e, adaptive+e, optimal, or weights such as "
+        "1,0.5,0. With POLE=, repeat it for each pole.",
+    ),
+]

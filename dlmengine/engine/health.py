@@ -1,0 +1,71 @@
+"""Whether this installation computes what it should. Nothing here downloads."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from dlmengine.engine.engine import Engine
+from dlmengine.engine.recipe import load_recipe
+from dlmengine.errors import BuildError
+from dlmengine.sae import SAE
+from dlmengine.samplers.graphs import Capture, GraphCache, capture_cuda_graph
+from dlmengine.steering import Pack, op
+
+WIDTH = 64
+TINY_MDLM = {"hidden_dim": WIDTH, "n_blocks": 2, "n_heads": 4, "cond_dim": 16, "vocab_size": 97}
+
+
+def gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def checks() -> Iterator[tuple[str, Callable[[], None]]]:
+    """Each check's name, and a function that raises if it fails."""
+    for kernel in op.extension.cpu_kernels():
+        for name, dtype in op.DTYPES.items():
+            yield f"op on cpu ({kernel}) in {name}", partial(_check_cpu_kernel, kernel, dtype)
+    for device in gpus() if op.extension.cuda_archs else []:
+        for name, dtype in op.DTYPES.items():
+            yield f"op on {device} in {name}", partial(op.check_kernel, device, dtype)
+        yield f"graph replay on {device}", partial(check_replay, device)
+
+
+def _check_cpu_kernel(kernel: str, dtype: torch.dtype) -> None:
+    active = op.extension.cpu_kernel()
+    op.extension.use_cpu_kernel(kernel)
+    try:
+        op.check_kernel(torch.device("cpu"), dtype)
+    finally:
+        op.extension.use_cpu_kernel(active)
+
+
+def check_replay(device: torch.device, capture: Capture = capture_cuda_graph) -> None:
+    """Replay must give the eager loop's tokens, also when a graph is reused with other data."""
+    # In float32, so that a different choice of kernels does not tip a draw.
+    eager = Engine._random(load_recipe("mdlm").config | TINY_MDLM, device, torch.float32)
+    replayed = Engine(eager._model, eager._identity, None)
+    replayed._graphs = GraphCache(capture)
+
+    w_enc, w_dec = torch.randn(2, 8, WIDTH, generator=torch.Generator().manual_seed(0)) / 8
+    sae = SAE(w_enc, torch.zeros(8), w_dec, torch.zeros(WIDTH))
+    pack = Pack.from_features({0: sae}, {"test": {0: {j: (-1.0) ** j for j in range(8)}}})
+    for sampler in ("ancestral", "confidence"):
+        for seed, steer in enumerate(({"test": 5}, {"test": -5}, {"test": 0}, None)):
+            expected, found = (
+                engine.generate(
+                    [[1, 2, 3, 4], [5, 6, 7, 8]],
+                    steer=steer,
+                    seed=seed,
+                    pack=pack,
+                    sampler=sampler,
+                    length=12,
+                    steps=6,
+                )
+                for engine in (eager, replayed)
+            )
+            if found != expected:
+                raise BuildError(
+                    f"Replay differs from the eager loop under the {sampler} sampler with "
+                    f"steer={steer}. Do not use --graphs."
+                )
