@@ -1,0 +1,264 @@
+"""Batch jobs in one process: their input, their resuming, and rows that fail."""
+
+import json
+import sys
+import tracemalloc
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from support import random_pack
+from test_cli import run
+
+from dlmengine import Engine, Request
+from dlmengine.engine.jobs import Inputs, Job, Ledger, Rank
+from dlmengine.engine.jobs import job as job_module
+
+PROMPTS = [f"{'a' * (i * 7 % 10)} {i}" for i in range(12)]
+OUT = Path("out.jsonl")
+
+
+@pytest.fixture
+def job(tiny_with_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    random_pack().save("pack.safetensors")
+    Path("in.txt").write_text("\n".join(PROMPTS))
+    usual = "--pack pack.safetensors --device cpu --input in.txt --output out.jsonl --length 4"
+    model = tiny_with_tokenizer["roberta"]
+    return lambda flags="": run("generate", "--model", model, *f"{usual} {flags}".split())
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Each batch that the engine is given. `before` may raise in its place."""
+
+    class Batches(list):
+        before = staticmethod(lambda tasks: None)
+
+    seen, real = Batches(), Engine._run
+
+    def recording(engine, call, tasks):
+        seen.before(tasks)
+        seen.append(tasks)
+        return real(engine, call, tasks)
+
+    monkeypatch.setattr(Engine, "_run", recording)
+    return seen
+
+
+def written(path=OUT):
+    return sorted(map(json.loads, path.read_text().splitlines()), key=lambda row: row["index"])
+
+
+def files():
+    return {path.name: path.read_bytes() for path in Path().glob("out*")}
+
+
+SAME_ROWS = {
+    "in.jsonl": '{"prompt": "a, b", "steer": {"sports": 2, "formal": null}, "schedule": [1, 0],'
+    ' "seed": 7, "length": 3, "id": "é"}\n{"prompt": "c", "id": "東"}\n',
+    "in.csv": "\ufeffPrompt;Steer;Schedule;SEED;Length;id\r\n"
+    "a, b;sports=2, formal;1,0;7.0;3;é\r\n\r\nc;;;;;東",
+    "in.tsv": 'prompt\tsteer\tschedule\tseed\tlength\tid\na, b\t{"sports": 2, "formal": null}'
+    "\t[1, 0]\t7\t3\té\nc\t\t\t\t\t東\n",
+}
+
+
+@pytest.mark.parametrize("piped", [False, True])
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_a_row_sets_its_own_fields_and_carries_the_rest(job, tiny_engine, monkeypatch, name, piped):
+    Path(name).write_bytes(SAME_ROWS[name].encode())
+    with open(name) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        result = job(f"--input {'-' if piped else name} --steer negative --seed 1")
+    requests = [Request("a, b", {"sports": 2, "formal": None}, [1, 0], 7, 3), "c"]
+    samples = tiny_engine("roberta").generate(
+        requests, steer="negative", seed=1, length=4, pack="pack.safetensors"
+    )
+    assert (result.status, result.out) == (0, "")
+    assert written() == [
+        {"index": i, **vars(sample), "meta": {"id": "é東"[i]}} for i, sample in enumerate(samples)
+    ]
+
+
+def test_plain_text_is_a_prompt_a_line(job):
+    Path("in.txt").write_bytes('Be quick, prompt, and kind\r\n\r\n{"a": "é"}'.encode("cp1252"))
+    assert "line 3: byte 0xe9 is not utf-8 text. Name its encoding with --encoding" in job().status
+    assert job("--encoding cp1252").status == 0
+    assert [row["prompt"] for row in written()] == ["Be quick, prompt, and kind", '{"a": "é"}']
+
+
+def test_the_samples_of_a_row_with_a_seed_differ(job):
+    Path("in.jsonl").write_text('{"prompt": "a", "seed": 7}')
+    assert job("--input in.jsonl -n 3").status == 0
+    seeds = [row["seed"] for row in written()]
+    assert seeds[0] == 7 and len(set(seeds)) == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ('"prompt": null', "A prompt is text or token ids, not null"),
+        ('"prompt": [1, 999]', "Token ids run from 0 to 95"),
+        ('"prompt": "a", "steer": "sprots"', "Unknown pole 'sprots'"),
+        ('"prompt": "a", "steer": {"sports": NaN}', "The strength of 'sports' is nan"),
+        ('"prompt": "a", "steer": 2', "steer takes a pole"),
+        ('"prompt": "a", "schedule": {"sports": {}}', "A schedule is a name or a list"),
+        ('"prompt": "a", "seed": "1.23E+15"', "seed must be a whole number"),
+        ('"prompt": "a", "length": 1000', "the model's limit of 128"),
+        ('"prompt": "a", "length": 1000000', "length must be from 0 to 131072"),
+        ('"prompt": "a", "note": NaN', "JSON cannot hold it"),
+    ],
+)
+def test_a_bad_row_is_named_before_any_work(job, batches, fields, message):
+    Path("bad.jsonl").write_text(f'{{"prompt": "a"}}\n{{{fields}}}\n')
+    status = job("--input bad.jsonl").status
+    assert status.startswith("Error: bad.jsonl, line 2: ") and message in status
+    assert not batches and not files()
+
+
+def test_an_empty_or_endless_job_is_refused(job):
+    Path("in.txt").write_text("\n")
+    assert "no prompts in in.txt" in job().status
+    Path("in.txt").write_text("a\n" * 1001)
+    assert "may have 100,000,000 rows" in job("-n 100000").status
+
+
+def test_batches_hold_like_lengths_and_each_is_on_disk_before_the_next(job, batches):
+    on_disk = []
+    batches.before = lambda tasks: on_disk.append(len(written()))
+    assert job("--batch-size 4").status == 0
+    lengths = [len(task.row.ids) for batch in batches for task in batch]
+    assert lengths == sorted(lengths) and on_disk == [0, 4, 8]
+
+
+@pytest.mark.parametrize("ending", [b"", b"\n", b"\0" * 5000], ids=["cut", "edited", "zeros"])
+def test_a_rerun_makes_only_what_is_missing_under_the_first_seed(job, batches, ending):
+    job("--batch-size 4")
+    whole, lines = written(), OUT.read_bytes().splitlines(keepends=True)
+    OUT.write_bytes(b"".join(lines[:2] + lines[3:6]) + lines[6][:30] + ending)
+    Path("in.txt").write_bytes("\r\n".join(PROMPTS).encode("utf-8-sig"))
+    Path("pack.safetensors").rename("moved.safetensors")
+    batches.clear()
+    for _ in range(2):
+        assert job("--batch-size 3 --pack moved.safetensors").status == 0
+        assert written() == whole and sum(map(len, batches)) == 7
+
+
+def test_other_settings_are_refused_until_overwrite(job, tiny_with_tokenizer):
+    job("--seed 1")
+    before = files()
+    Path("other.txt").write_text("\n".join(reversed(PROMPTS)))
+    random_pack(seed=1).save("other.safetensors")
+    for flags, message in {
+        "--input other.txt": "another input",
+        f"--model {tiny_with_tokenizer['llada']}": "another model (roberta)",
+        "--pack other.safetensors": "another pack",
+        "--steer sports": "steer {}, not {'sports': None}",
+        "--schedule 1,0": "schedule 'uniform', not [1.0, 0.0]",
+        "--temperature 2": "temperature 0.8, not 2.0",
+        "--no-chat": "--chat left out",
+        "--seed 2": "seed 1, not 2",
+        "-n 2": "n 1, not 2",
+        "--overwrite --length 500": "the model's limit",
+    }.items():
+        assert message in job(flags).status
+        assert files() == before
+    assert job("-n 2 --overwrite").status == 0
+    assert [row["index"] for row in written()] == list(range(24))
+
+
+def test_deleting_the_output_starts_afresh(job):
+    job()
+    first = written()
+    OUT.unlink()
+    assert job().status == 0
+    assert not {row["seed"] for row in first} & {row["seed"] for row in written()}
+
+
+def test_a_file_that_is_not_this_jobs_is_left_alone(job):
+    OUT.write_text("my notes")
+    assert "there is no out.jsonl.job.json" in job().status
+    assert "is the input too" in job("--output in.txt --overwrite").status
+    assert "is not a folder" in job("--output in.txt/out.jsonl").status
+    assert files() == {"out.jsonl": b"my notes"}
+    assert Path("in.txt").read_text() == "\n".join(PROMPTS)
+
+
+def test_a_damaged_output_is_named_and_left_alone(job):
+    job()
+    first, *rest = OUT.read_text().splitlines(keepends=True)
+    for line, message in (("my notes\n", "is not a row of this job"), (first, "repeats an index")):
+        OUT.write_text("".join([first, line, *rest]))
+        before = files()
+        assert f"out.jsonl, line 2 {message}" in job().status
+        assert files() == before
+
+
+def test_settings_carry_a_format_version(job):
+    job()
+    path = Path("out.jsonl.job.json")
+    settings = json.loads(path.read_text())
+    assert settings["format"] == 1
+    path.write_text(json.dumps(settings | {"format": 2}))
+    assert "out.jsonl.job.json has format version 2" in job().status
+
+
+def test_a_job_stops_when_its_output_is_deleted(job, batches):
+    batches.before = lambda tasks: OUT.unlink()
+    assert "was deleted or replaced" in job("--batch-size 4").status
+
+
+@pytest.mark.parametrize(
+    "run_out",
+    [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: _raise(torch.OutOfMemoryError())],
+    ids=["cpu", "cuda"],
+)
+def test_running_out_of_memory_halves_the_batch(job, batches, run_out):
+    Path("in.txt").write_text("a\n" * 24)
+    job("--seed 1 --output roomy.jsonl")
+    batches.clear()
+    batches.before = lambda tasks: len(tasks) > 2 and run_out()
+    result = job("--seed 1 --batch-size 8")
+    assert result.status == 0 and result.err.count("Out of memory") == 2
+    assert [len(batch) for batch in batches] == [2] * 12
+    assert written() == written(Path("roomy.jsonl"))
+
+
+def _raise(error):
+    raise error
+
+
+def test_a_failed_row_is_written_and_counted_and_spares_its_batchmates(job, batches):
+    rows = [{"prompt": prompt} for prompt in "abcde"]
+    rows[1]["steer"] = {"sports": 1e9}
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    batches.before = lambda tasks: any(t.prompt == "d" for t in tasks) and _raise(MemoryError())
+    for _ in range(2):
+        assert "2 of 5 rows failed" in job("--input in.jsonl --dtype float16").status
+        assert [row["tokens"] is None for row in written()] == [False, True, False, True, False]
+    assert "not finite in float16" in written()[1]["error"]
+    assert "does not fit" in written()[3]["error"]
+
+
+def test_a_broken_device_stops_the_job_and_marks_no_row(job, batches):
+    batches.before = lambda tasks: batches and _raise(RuntimeError("CUDA error"))
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        job("--batch-size 4")
+    assert ["error" in row for row in written()] == [False] * 4
+
+
+def test_memory_does_not_grow_with_the_input(tiny_engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(job_module, "WINDOW_ROWS", 64)
+    engine, peaks = tiny_engine("roberta"), []
+    for count in (200, 2000):
+        source, output = tmp_path / f"{count}.jsonl", tmp_path / f"{count}.out"
+        source.write_text((json.dumps({"prompt": [5, 6], "note": "x" * 2000}) + "\n") * count)
+        tracemalloc.start()
+        with closing(Inputs.read(str(source))) as inputs, closing(Ledger(output, Rank())) as ledger:
+            Job(engine, engine._call(keywords={"length": 1}), inputs).write(ledger)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert len(written(output)) == count
+    assert peaks[1] < 1.25 * peaks[0]

@@ -1,0 +1,178 @@
+"""Batch jobs as real processes, which are killed, starved of disk, and started by torchrun."""
+
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import DATA, random_pack
+from test_cli import run
+from test_jobs import OUT, written
+
+from dlmengine import Engine
+from dlmengine.engine.jobs import Rank, ledger, ranks
+
+# Token ids, so that no process spends seconds importing a tokenizer.
+PROMPTS = [[1 + i % 50] * (1 + i % 3) for i in range(200)]
+JOB = ["generate", "--model", str(DATA / "mdlm"), "--input", "in.jsonl", "--output", str(OUT)]
+JOB += ["--device", "cpu", "--length", "8", "--steps", "8", "--batch-size", "1"]
+PATIENCE = 300  # seconds
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    Path("in.jsonl").write_text("".join(json.dumps({"prompt": p}) + "\n" for p in PROMPTS))
+
+
+@contextmanager
+def started(*launcher, **options):
+    command = [sys.executable, *launcher, "-m", "dlmengine", *JOB]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for each in [*psutil.Process(process.pid).children(), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
+
+
+def lines():
+    return OUT.read_bytes().count(b"\n") if OUT.exists() else 0
+
+
+def wait_for_rows(process, count):
+    deadline = time.monotonic() + PATIENCE
+    while lines() < count:
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def assert_as_if_unbroken():
+    seed = json.loads(Path(f"{OUT}.job.json").read_text())["seed"]
+    engine = Engine.load(DATA / "mdlm", device="cpu")
+    samples = engine.generate(PROMPTS, seed=seed, length=8, steps=8)
+    assert written() == [{"index": i, **vars(sample)} for i, sample in enumerate(samples)]
+
+
+def as_rank(monkeypatch, number, count):
+    for name, value in {"RANK": number, "WORLD_SIZE": count, "LOCAL_RANK": number}.items():
+        monkeypatch.setenv(name, str(value))
+
+
+def test_a_job_survives_a_full_disk_then_ctrl_c_then_kill_9():
+    def fill_at_2000_bytes():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+    with started("-B", preexec_fn=fill_at_2000_bytes) as process:
+        said = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 1 and "Traceback" not in said
+    assert "Cannot write out.jsonl: File too large. Run the same command again" in said
+    kept = OUT.read_bytes().rpartition(b"\n")[0]
+
+    # A shell that runs the tests in the background has them ignore Ctrl-C.
+    with started(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        wait_for_rows(process, lines() + 3)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode != 0 and "Traceback" not in said
+    assert "Stopped. Run the same command again to resume." in said
+
+    with started() as process:
+        wait_for_rows(process, lines() + 3)
+        process.send_signal(signal.SIGSTOP)
+        for flags in ([], ["--overwrite"]):
+            assert "Another job is already writing out.jsonl" in run(*JOB, *flags).status
+        process.kill()
+    assert lines() < len(PROMPTS)
+
+    assert run(*JOB, "--batch-size", 32).status == 0
+    assert OUT.read_bytes().startswith(kept)
+    assert_as_if_unbroken()
+
+
+def test_torchrun_resumes_after_one_of_two_ranks_is_killed():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = (
+        "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 "
+        f"--master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
+    )
+    with started(*torchrun.split()) as process:
+        wait_for_rows(process, 10)
+        workers = {w.environ().get("RANK"): w for w in psutil.Process(process.pid).children()}
+        os.kill(workers["1"].pid, signal.SIGKILL)
+        assert lines() < len(PROMPTS)
+        said = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 0, said
+    assert "rows already" in said
+    assert_as_if_unbroken()
+
+
+def test_the_number_of_ranks_may_change_and_a_rank_mends_a_torn_line(monkeypatch):
+    real = Engine._run
+
+    def while_another_rank_dies(*arguments):
+        with OUT.open("a") as output:
+            output.write('{"index": 199, "pro')
+        return real(*arguments)
+
+    monkeypatch.setattr(Engine, "_run", while_another_rank_dies)
+    for number, count, is_whole in ((0, 3, False), (1, 2, False), (0, 2, True)):
+        as_rank(monkeypatch, number, count)
+        assert run(*JOB, "--batch-size", 32).status == 0
+        assert (len(written()) == len(PROMPTS)) == is_whole
+    monkeypatch.setattr(Engine, "_run", real)
+    assert_as_if_unbroken()
+
+
+def test_only_the_last_rank_exits_on_failed_rows(monkeypatch):
+    random_pack().save("pack.safetensors")
+    Path("in.jsonl").write_text('{"prompt": [1], "steer": "sports=1e9"}\n{"prompt": [2]}\n')
+    flags = ["--model", DATA / "llada", "--pack", "pack.safetensors", "--dtype", "float16"]
+    statuses = []
+    for number in (0, 1):
+        as_rank(monkeypatch, number, 2)
+        statuses.append(run(*JOB, *flags).status)
+    assert statuses[0] == 0 and "1 of 2 rows failed" in statuses[1]
+
+
+def test_a_rank_that_cannot_see_rank_zeros_files_says_so(monkeypatch):
+    monkeypatch.setattr(ledger, "SECONDS_FOR_RANK_ZERO", 0)
+    as_rank(monkeypatch, 1, 2)
+    assert "a file system that every machine shares" in run(*JOB).status
+
+
+def test_torchrun_refuses_what_a_restart_cannot_repeat(monkeypatch):
+    as_rank(monkeypatch, 0, 1)
+    assert "a restart would repeat --overwrite" in run(*JOB, "--overwrite").status
+    assert "not standard input" in run(*JOB, "--input", "-").status
+    assert "need an --output" in run("generate").status
+    assert not OUT.exists()
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 8, 64])
+def test_ranks_share_the_rows_evenly(count):
+    shares = [list(filter(Rank(n, count).owns, range(5000))) for n in range(count)]
+    assert sorted(index for share in shares for index in share) == list(range(5000))
+    assert all(abs(len(share) - 5000 / count) < 5 for share in shares)
+
+
+def test_a_rank_takes_the_gpu_of_its_local_rank(monkeypatch):
+    monkeypatch.setattr(ranks, "choose_device", lambda asked: torch.device("cuda", 0))
+    asked = (None, "cuda", "cpu", "cuda:1")
+    assert list(map(Rank(11, 16, 3).device, asked)) == ["cuda:3", "cuda:3", "cpu", "cuda:1"]
+    assert Rank().device(None) is None
