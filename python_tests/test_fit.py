@@ -82,7 +82,7 @@ def test_a_rerun_redoes_only_what_changed(tiny_engine, corpus, tmp_path, caplog)
             fit(engine, small_settings(engine, corpus, **changes), tmp_path)
         return [line.partition(":")[0] for line in caplog.messages if ": done in" in line]
 
-    assert redone(features_per_pole=2) == ["dynamics", "calibration"]
+    assert redone(features_per_pole=2) == ["dynamics", "calibration", "pack"]
     assert redone() == []
     assert (tmp_path / "pack.safetensors").read_bytes() == first
     assert redone(layers="auto")[0] == "probes"
@@ -181,6 +181,8 @@ def test_a_sweep_keeps_its_samples_resumes_and_reselects(
     assert max(uniform, key=lambda point: point.summary.control).is_chosen
     assert {point.interference is None for point in both} == {True}
     assert all(p.interference is not None for p in table.points if len(p.targets) == 1)
+
+    assert all(text[0] == "a" for p in both if p.method == "prompt" for text in p.texts)
 
     log = tmp_path / "samples.jsonl"
     whole = log.read_bytes()

@@ -29,7 +29,7 @@ def sweep(
         Text, Option(help="Such as sports,positive+sports. Default: all sets of attributes.")
     ] = None,
     strengths: Annotated[
-        Text, Option(help="Such as 1,2,4. Default: the recipe's, or six around the recommended.")
+        Text, Option(help="Such as 1,2,4. Default: the recipe's, or five around the recommended.")
     ] = None,
     samples: Annotated[int | None, Option("-n", help="Samples for each condition.")] = None,
     seed: int = 0,

@@ -14,7 +14,7 @@ from dlmengine.errors import InputError, check_format, unknown, validate
 from dlmengine.evaluate.judges import PERPLEXITY_MODEL, Panel
 from dlmengine.evaluate.metrics import Gates, Summary, interference, summarize
 from dlmengine.evaluate.store import locked
-from dlmengine.evaluate.trials import Condition, Trials, rounded, shift_length
+from dlmengine.evaluate.trials import Condition, Trials, edit_digests, rounded, shift_length
 from dlmengine.files import read_json, write_json
 from dlmengine.limits import MAX_STRENGTH
 from dlmengine.steering.pack import BASELINES, Pack
@@ -26,7 +26,7 @@ METHODS = (*SCHEDULES, *BASELINES, "prompt")
 MOST_TARGETS = 6
 TEXTS_KEPT = 5
 # Without given strengths, each method gets these multiples of its recommended one.
-LADDER = (0.5, 0.75, 1, 1.5, 2.25, 3.5)
+LADDER = (0.4, 0.65, 1, 1.6, 2.5)
 
 # Table 23's wording, in its order.
 PHRASES = {
@@ -72,6 +72,7 @@ class Table(BaseModel):
     format: int = FORMAT
     model: str
     dtype: str
+    edits: list[str]  # which name the pack's features
     settings: SweepSettings
     judges: dict[str, str]
     points: list[Point]
@@ -132,6 +133,7 @@ def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Tab
         table = Table(
             model=engine._identity.id,
             dtype=str(engine.dtype).removeprefix("torch."),
+            edits=edit_digests(pack),
             settings=settings,
             judges=judges | {"perplexity": PERPLEXITY_MODEL},
             points=points,

@@ -50,7 +50,7 @@ class Trials:
         calls = {
             p: self.engine._call(seed=self.seed, pack=p, keywords=self.sampling) for p in packs
         }
-        edits = {pack: _edit_digest(pack) for pack in packs}
+        edits = {pack: edit_digests(pack) for pack in packs}
         judges = [(j.spec.model_dump(), j.head) for j in self.panel.judges.values()]
         sampling = calls[packs[0]].sampling.model_dump(exclude_defaults=True)
         shared = digest([self.engine._identity.fingerprint, sampling, judges])
@@ -77,11 +77,16 @@ class Trials:
                     advance(len(batch))
         return [[Scored(**self.log.records[key]) for key in part] for part in keys]
 
+    def _length_as_decoded(self, prefix: str) -> int:
+        """A tokenizer may not give a text back letter for letter."""
+        codec = self.engine._codec
+        return len(codec._text(codec.ids(prefix.rstrip())))
+
     def _score(self, call: Call, batch: dict[str, tuple[Task, Condition]]) -> None:
         samples = self.engine._run(call, [task for task, _ in batch.values()])
         conditions = [condition for _, condition in batch.values()]
         texts = [
-            (sample.text or "").removeprefix(condition.prefix)
+            (sample.text or "")[self._length_as_decoded(condition.prefix) :].lstrip()
             for sample, condition in zip(samples, conditions, strict=True)
         ]
         confidence, perplexity = self.panel.confidence(texts), self.panel.perplexity(texts)
@@ -101,7 +106,7 @@ class Trials:
         )
 
 
-def _edit_digest(pack: Pack) -> list[str]:
+def edit_digests(pack: Pack) -> list[str]:
     """For each attribute, a name for what steering it does to the states."""
     layers = {n: [at.w_enc, at.b_enc, at.w_dec, at.threshold] for n, at in pack.layers.items()}
     shared = digest([pack.gate, layers])

@@ -11,7 +11,6 @@ from dlmengine.steering.records import Calibration
 
 CONTROL = 0.8  # the confidence that defines α* (C.7.2)
 SATURATED = 0.97
-AS_GOOD = 0.02
 # Far stricter than the paper's gates, as this is what users get by default. Both are needed:
 # over-steered text repeats itself, which flatters perplexity.
 MOST_PERPLEXITY = 1.8
@@ -47,8 +46,8 @@ def conclude(curve: Curve, gates: Gates) -> tuple[Calibration, list[str]]:
     if not usable:
         warnings.append("no strength passed the quality gates, so the weakest tried is recommended")
         usable = strengths[:1]
-    best = max(curve[s].control for s in usable)
-    recommended = next(s for s in usable if curve[s].control >= best - AS_GOOD)
+    recommended = max(usable, key=lambda s: curve[s].control)
+    best = curve[recommended].control
 
     reached = next((i for i, s in enumerate(strengths) if curve[s].control >= CONTROL), None)
     if reached is None or best < CONTROL:

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,12 +48,17 @@ def contrast(
     generator = torch.Generator().manual_seed(settings.seed)
     title = f"Comparing {' with '.join(texts)}"
     with (
-        tempfile.TemporaryDirectory(dir=scratch) as folder,
+        ExitStack() as files,
         progress(title, 2 * count * len(MASK_RATES), "texts") as advance,
     ):
         # On disk: at the paper's sizes, every text's mean of every feature is gigabytes.
         means = {
-            n: np.memmap(Path(folder, str(n)), np.float32, "w+", shape=(2, count, sae.features))
+            n: np.memmap(
+                files.enter_context(tempfile.TemporaryFile(dir=scratch)),
+                np.float32,
+                "w+",
+                shape=(2, count, sae.features),
+            )
             for n, sae in saes.items()
         }
         for side, part in enumerate(texts.values()):

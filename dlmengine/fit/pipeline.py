@@ -59,6 +59,9 @@ def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
         if settings.sensitivity:
             pack = _sensitivity_stages(run, engine, pack, panel)
         pack = replace(pack, made=[_provenance(run, engine)])
+        # A stage like the others, so that a refit loses no earlier pack.
+        inputs = [pack.made, run.needed("calibration").name]
+        run.stage("pack", inputs, lambda folder: pack.save(folder / run.pack_path.name))
         pack.save(run.pack_path)
     return pack
 

@@ -54,7 +54,7 @@ class Run:
             earlier = cls.open(folder).manifest
             if not earlier.model.matches(manifest.model):
                 raise InputError(f"{folder} is a run of {earlier.model.id}: choose another --out.")
-            manifest.stages = earlier.stages
+            manifest.stages = {n: stage for n, stage in earlier.stages.items() if n != "pack"}
         elif (folder / FILE_NAME).exists():
             raise InputError(f"{folder} holds a pack that no fit there made: choose another --out.")
         return cls(folder, manifest)
@@ -69,11 +69,10 @@ class Run:
 
     def load_engine(self, model: str | None, device: str | None, dtype: str | None) -> Engine:
         """The run's model with its pack. `model` says where that model is, if it has moved."""
-        self.needed("calibration")
         source, revision = self.manifest.source, self.manifest.model.revision
         if model is not None:
             source, revision = model, None
-        return Engine.load(source, self.pack_path, device, dtype, revision=revision)
+        return Engine.load(source, self.needed("pack"), device, dtype, revision=revision)
 
     def result(self, name: str) -> Path | None:
         """A finished stage's folder."""

@@ -9,12 +9,13 @@ from dlmengine.analysis.ablation import Ablation
 from dlmengine.analysis.measures import saved
 from dlmengine.errors import InputError
 from dlmengine.evaluate.sweep import Table, load_table
+from dlmengine.evaluate.trials import edit_digests
 from dlmengine.files import read_json, read_tensors
 from dlmengine.fit.features import Contrast
 from dlmengine.fit.run import Run
 from dlmengine.steering import Pack
 from dlmengine.steering.optimal import Array
-from dlmengine.steering.records import Calibration, Pole
+from dlmengine.steering.records import Pole
 
 
 class Missing(InputError):
@@ -83,17 +84,7 @@ class Findings:
 
     @cached_property
     def pack(self) -> Pack:
-        latest = {
-            pole: {mode: Calibration(**figures) for mode, figures in found["calibration"].items()}
-            for pole, found in self.calibration.items()
-        }
-        if self.run.pack_path.is_file():
-            pack = Pack.load(self.run.pack_path)
-            poles = [pole for a in pack.attributes.values() for pole in a.poles]
-            # A fit writes its pack last, so until then the file may be an earlier fit's.
-            if {pole.name: pole.calibration for pole in poles if pole.calibration} == latest:
-                return pack
-        raise self.unfinished()
+        return Pack.load(self._stage("pack"))
 
     @cached_property
     def pack_poles(self) -> list[Pole]:
@@ -101,11 +92,11 @@ class Findings:
 
     @cached_property
     def sweep(self) -> Table:
-        if not (self.run.folder / "sweep" / "table.json").is_file():
-            raise Missing(
-                "This needs a sweep of the finished fit:", f"dlmengine sweep {self.where}"
-            )
-        return load_table(self.run.folder / "sweep")
+        if (self.run.folder / "sweep" / "table.json").is_file():
+            table = load_table(self.run.folder / "sweep")
+            if table.edits == edit_digests(self.pack):
+                return table
+        raise Missing("This needs a sweep of the finished fit:", f"dlmengine sweep {self.where}")
 
     def measured(self, name: str) -> Any:
         record = saved(self.run, name)
