@@ -41,8 +41,8 @@ def bits(x):
 @given(
     shape=st.tuples(
         st.integers(1, 4),
-        st.sampled_from([1, 3, 4, 5, 16, 17, 37]),
-        st.sampled_from([1, 3, 8, 17, 48, 67, 128, 133, 257]),
+        st.sampled_from([1, 3, 4, 5, 16, 32, 33, 69]),
+        st.sampled_from([1, 3, 8, 17, 48, 67, 128, 133, 257, 1024, 1043]),
     ),
     selected=st.integers(1, 30),
     attributes=st.integers(1, 4),

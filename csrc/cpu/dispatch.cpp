@@ -12,6 +12,7 @@
 #include <memory>
 #include <stdexcept>
 #include <type_traits>
+#include <utility>
 
 #include "../edit.h"
 
@@ -20,6 +21,8 @@
 #endif
 
 #define PRAGMA(text) _Pragma(#text)
+// Unrolled early, a tile's sums stay in registers rather than on the stack.
+#define UNROLLED PRAGMA(GCC unroll 8)
 #ifdef __clang__
 #define BEGIN_TARGET(isa) \
   PRAGMA(clang attribute push(__attribute__((target(isa))), apply_to = function))
@@ -52,7 +55,7 @@ END_TARGET
 
 BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,fma,f16c")
 namespace avx512 {
-constexpr int kLanes = 16, kColumns = 4;
+constexpr int kLanes = 16, kColumns = 6;
 #include "kernel.h"
 }  // namespace avx512
 END_TARGET

@@ -4,8 +4,10 @@
 typedef float Vec __attribute__((vector_size(kLanes * sizeof(float))));
 typedef float Quad __attribute__((vector_size(4 * sizeof(float))));
 
-// Tokens encoded together, so that encoder rows are read from memory once and then from L1.
-constexpr int kTile = 4 * kGroup;
+// Tokens edited together, so that each piece of the weights is fetched once and then is in cache.
+constexpr int kTile = 8 * kGroup;
+// Columns encoded at a time: a group's states then stay in L1 while encoder rows stream past.
+constexpr int64_t kSpan = 1024;
 
 template <typename V>
 inline V load(const float* from) {
@@ -19,11 +21,21 @@ inline void store(float* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-inline float sum_lanes(Vec v) {
+// In every four lanes: {a0 + a1, a2 + a3, b0 + b1, b2 + b3}.
+template <size_t... I>
+inline Vec add_pairs(Vec a, Vec b, std::index_sequence<I...>) {
+  return Vec{(I & 2 ? b : a)[I / 4 * 4 + I % 2 * 2]...} +
+         Vec{(I & 2 ? b : a)[I / 4 * 4 + I % 2 * 2 + 1]...};
+}
+
+// The total of each of four vectors, in far fewer shuffles than one at a time.
+inline Quad totals(const Vec (&v)[4]) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>();
+  const Vec mixed = add_pairs(add_pairs(v[0], v[1], lanes), add_pairs(v[2], v[3], lanes), lanes);
   Quad quads[kLanes / 4];
-  std::memcpy(quads, &v, sizeof v);
+  std::memcpy(quads, &mixed, sizeof mixed);
   for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
-  return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+  return quads[0];
 }
 
 template <typename T>
@@ -60,62 +72,73 @@ struct Term {
   float weight[N];
 };
 
-// Columns [i, i + C vectors) of: x[t] += scale[t] * (base + sum of weight[t] * row).
+// For each of N tokens: x[t] += scale[t] * (base + sum of weight[t] * row).
+template <int N>
+struct Sum {
+  float* const* x;
+  const float* scale;
+  const float* base;
+  const Term<N>* terms;
+  int64_t count;
+};
+
+// The columns [i, i + C vectors) of a sum.
 template <typename V, int N, int C>
-inline void add_columns(float* const* x, const float* scale, const float* base,
-                        const Term<N>* terms, int64_t count, int64_t i) {
+inline void add_columns(const Sum<N> of, int64_t i) {
   constexpr int lanes = sizeof(V) / sizeof(float);
   V sum[N][C];
-  for (int c = 0; c < C; ++c) {
-    for (int t = 0; t < N; ++t) sum[t][c] = load<V>(base + i + c * lanes);
+  UNROLLED for (int c = 0; c < C; ++c) {
+    UNROLLED for (int t = 0; t < N; ++t) sum[t][c] = load<V>(of.base + i + c * lanes);
   }
-  for (int64_t j = 0; j < count; ++j) {
+  for (int64_t j = 0; j < of.count; ++j) {
     V w[C];
-    for (int c = 0; c < C; ++c) w[c] = load<V>(terms[j].row + i + c * lanes);
-    for (int t = 0; t < N; ++t) {
-      for (int c = 0; c < C; ++c) sum[t][c] += w[c] * terms[j].weight[t];
+    UNROLLED for (int c = 0; c < C; ++c) w[c] = load<V>(of.terms[j].row + i + c * lanes);
+    UNROLLED for (int t = 0; t < N; ++t) {
+      UNROLLED for (int c = 0; c < C; ++c) sum[t][c] += w[c] * of.terms[j].weight[t];
     }
   }
-  for (int t = 0; t < N; ++t) {
-    for (int c = 0; c < C; ++c) {
-      float* at = x[t] + i + c * lanes;
-      store(at, load<V>(at) + sum[t][c] * scale[t]);
+  UNROLLED for (int t = 0; t < N; ++t) {
+    UNROLLED for (int c = 0; c < C; ++c) {
+      float* at = of.x[t] + i + c * lanes;
+      store(at, load<V>(at) + sum[t][c] * of.scale[t]);
     }
   }
 }
 
+// The sums take each strip of columns in turn, while its decoder rows are in cache.
 template <int N, int C>
-inline void add_rows(float* const* x, const float* scale, const float* base, const Term<N>* terms,
-                     int64_t count, int64_t width) {
+inline void add_rows(const Sum<N>* sums, int count, int64_t width) {
   int64_t i = 0;
   for (; i + C * kLanes <= width; i += C * kLanes) {
-    add_columns<Vec, N, C>(x, scale, base, terms, count, i);
+    for (int s = 0; s < count; ++s) add_columns<Vec, N, C>(sums[s], i);
   }
-  for (; i + kLanes <= width; i += kLanes) add_columns<Vec, N, 1>(x, scale, base, terms, count, i);
-  for (; i < width; ++i) add_columns<float, N, 1>(x, scale, base, terms, count, i);
+  for (; i + kLanes <= width; i += kLanes) {
+    for (int s = 0; s < count; ++s) add_columns<Vec, N, 1>(sums[s], i);
+  }
+  for (; i < width; ++i) {
+    for (int s = 0; s < count; ++s) add_columns<float, N, 1>(sums[s], i);
+  }
 }
 
-// dot[c][t] = x[t] . w[c]
-inline void dot_tile(float* const* x, const float* const* w, int64_t width,
-                     float (&dot)[kColumns][kGroup]) {
-  Vec sum[kColumns][kGroup] = {};
-  const int64_t whole = width - width % kLanes;
-  for (int64_t i = 0; i < whole; i += kLanes) {
+// h[c][t] += x[t] . w[c], over the columns [i, end).
+inline void add_dots(float* const* h, float* const* x, const float* const* w, int64_t i,
+                     int64_t end) {
+  Vec sum[kColumns][kGroup];
+  UNROLLED for (int c = 0; c < kColumns; ++c) {
+    UNROLLED for (int t = 0; t < kGroup; ++t) sum[c][t] = Vec{};
+  }
+  for (; i + kLanes <= end; i += kLanes) {
     Vec rows[kColumns];
-    for (int c = 0; c < kColumns; ++c) rows[c] = load<Vec>(w[c] + i);
-    for (int t = 0; t < kGroup; ++t) {
+    UNROLLED for (int c = 0; c < kColumns; ++c) rows[c] = load<Vec>(w[c] + i);
+    UNROLLED for (int t = 0; t < kGroup; ++t) {
       const Vec state = load<Vec>(x[t] + i);
-      for (int c = 0; c < kColumns; ++c) sum[c][t] += rows[c] * state;
+      UNROLLED for (int c = 0; c < kColumns; ++c) sum[c][t] += rows[c] * state;
     }
   }
-#pragma GCC unroll 8
-  for (int c = 0; c < kColumns; ++c) {
-#pragma GCC unroll 8
-    for (int t = 0; t < kGroup; ++t) dot[c][t] = sum_lanes(sum[c][t]);
-  }
-  for (int64_t i = whole; i < width; ++i) {
+  UNROLLED for (int c = 0; c < kColumns; ++c) store(h[c], load<Quad>(h[c]) + totals(sum[c]));
+  for (; i < end; ++i) {
     for (int c = 0; c < kColumns; ++c) {
-      for (int t = 0; t < kGroup; ++t) dot[c][t] += w[c][i] * x[t][i];
+      for (int t = 0; t < kGroup; ++t) h[c][t] += w[c][i] * x[t][i];
     }
   }
 }
@@ -131,7 +154,7 @@ class Worker {
         memory(new float[(3 + (staged ? kTile : 0)) * pitch + 16]),
         lowered(new Lowered[e.features]),
         raised(new Term<1>[e.features]),
-        terms(new Term<kGroup>[e.features]) {
+        terms(new Term<kGroup>[e.features * (kTile / kGroup)]) {
     // On a cache line, so that no vector load straddles two.
     zeros = memory.get() + (-reinterpret_cast<uintptr_t>(memory.get()) % 64) / sizeof(float);
     fold = zeros + pitch;
@@ -184,7 +207,8 @@ class Worker {
     if (raised_count + lowered_count == 0) return false;
     const float one = 1;
     std::fill_n(fold, e.width, 0.f);
-    add_rows<1, 8>(&fold, &one, zeros, raised.get(), raised_count, e.width);
+    const Sum<1> sum{&fold, &one, zeros, raised.get(), raised_count};
+    add_rows<1, 8>(&sum, 1, e.width);
     return true;
   }
 
@@ -207,7 +231,7 @@ class Worker {
     } else {
       encode(x, count);
     }
-    for (int t = 0; t < count; t += kGroup) decode(x, scale, t, count);
+    decode(x, scale, count);
     for (int t = 0; staged && t < count; ++t) {
       narrow(x[t], state(b, tokens[t]), e.x.stride[2], e.width);
     }
@@ -221,39 +245,46 @@ class Worker {
   }
 
   void encode(float* const* x, int count) {
-    for (int64_t j = 0; j < lowered_count; j += kColumns) {
-      const int columns = static_cast<int>(std::min<int64_t>(kColumns, lowered_count - j));
-      const float* w[kColumns];
-      for (int c = 0; c < kColumns; ++c) {
-        w[c] = c < columns ? e.w_enc + lowered[j + c].feature * e.width : zeros;
-      }
+    for (int64_t j = 0; j < lowered_count; ++j) {
+      std::fill_n(lowered[j].h, kTile, e.b_enc[lowered[j].feature]);
+    }
+    float unused[kGroup] = {};
+    for (int64_t i = 0; i < e.width; i += kSpan) {
       for (int first = 0; first < count; first += kGroup) {
-        float dot[kColumns][kGroup];
-        dot_tile(x + first, w, e.width, dot);
-        for (int c = 0; c < columns; ++c) {
-          Lowered& feature = lowered[j + c];
-          const float bias = e.b_enc[feature.feature];
-          for (int t = 0; t < kGroup; ++t) feature.h[first + t] = dot[c][t] + bias;
+        for (int64_t j = 0; j < lowered_count; j += kColumns) {
+          const float* w[kColumns];
+          float* h[kColumns];
+          for (int c = 0; c < kColumns; ++c) {
+            const bool real = j + c < lowered_count;
+            w[c] = real ? e.w_enc + lowered[j + c].feature * e.width : zeros;
+            h[c] = real ? lowered[j + c].h + first : unused;
+          }
+          add_dots(h, x + first, w, i, std::min(i + kSpan, e.width));
         }
       }
     }
   }
 
-  // A decoder row is read only if its feature is active in one of the group's tokens.
-  void decode(float* const* x, const float* scale, int first, int count) {
-    int64_t used = 0;
-    for (int64_t j = 0; j < lowered_count; ++j) {
-      const Lowered& feature = lowered[j];
-      Term<kGroup>& term = terms[used];
-      term.row = e.w_dec + feature.feature * e.width;
-      bool active = false;
-      for (int t = 0; t < kGroup; ++t) {
-        term.weight[t] = std::max(std::min(-feature.h[first + t], 0.f), feature.shift);
-        active |= (first + t < count) & (term.weight[t] != 0);
+  // A group reads a decoder row only if its feature is active in one of the group's tokens.
+  void decode(float* const* x, const float* scale, int count) {
+    Sum<kGroup> sums[kTile / kGroup];
+    int groups = 0;
+    Term<kGroup>* term = terms.get();
+    for (int first = 0; first < count; first += kGroup) {
+      const Term<kGroup>* own = term;
+      for (int64_t j = 0; j < lowered_count; ++j) {
+        const Lowered& feature = lowered[j];
+        term->row = e.w_dec + feature.feature * e.width;
+        bool active = false;
+        for (int t = 0; t < kGroup; ++t) {
+          term->weight[t] = std::max(std::min(-feature.h[first + t], 0.f), feature.shift);
+          active |= (first + t < count) & (term->weight[t] != 0);
+        }
+        term += active;
       }
-      used += active;
+      sums[groups++] = {x + first, scale + first, fold, own, term - own};
     }
-    add_rows<kGroup, kColumns>(x + first, scale + first, fold, terms.get(), used, e.width);
+    add_rows<kGroup, kColumns>(sums, groups, e.width);
   }
 
   const Edit& e;
