@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice
@@ -95,8 +96,8 @@ class Header:
 
 def find_header(head: Sequence[str], required: Sequence[str]) -> Header | None:
     """The first row of `head` that has every required column, under whichever delimiter."""
-    wanted = set(map(_folded, required))
-    found = [row for row in _readings(head) if wanted <= set(map(_folded, row.cells))]
+    wanted = set(map(folded, required))
+    found = [row for row in _readings(head) if wanted <= set(map(folded, row.cells))]
     return min(found, key=lambda row: (row.last_line, -len(row.cells)), default=None)
 
 
@@ -180,8 +181,8 @@ def _records(lines: Lines, header: Header, name: object) -> Iterator[tuple[int, 
 def _keys(
     titles: Sequence[str], required: Sequence[str], optional: Sequence[str], where: str
 ) -> list[str]:
-    known = {_folded(column): column for column in (*optional, *required)}
-    keys = [known.get(_folded(title), title) for title in titles]
+    known = {folded(column): column for column in (*optional, *required)}
+    keys = [known.get(folded(title), title) for title in titles]
     if not set(required) <= set(keys):
         raise _missing(titles, required, where)
     seen: set[str] = set()
@@ -192,13 +193,14 @@ def _keys(
     return keys
 
 
-def _folded(title: str) -> str:
-    return title.strip().casefold()
+def folded(name: str) -> str:
+    """One spelling for names that read alike: macOS stores é as two characters."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def _missing(titles: Sequence[str], required: Sequence[str], where: object) -> InputError:
-    present = set(map(_folded, titles))
-    absent = next(column for column in required if _folded(column) not in present)
+    present = set(map(folded, titles))
+    absent = next(column for column in required if folded(column) not in present)
     found = ", ".join(f"{title!r:.40}" for title in titles[:30]) or "none"
     return InputError(f"{where}: there is no column {absent!r}. Found: {found}.")
 

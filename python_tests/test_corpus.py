@@ -60,6 +60,16 @@ def test_every_format_and_spelling_gives_the_same_corpus(read, tmp_path, monkeyp
     assert asked == [(("owner/name", "data/c.parquet"), {"repo_type": "dataset"})]
 
 
+def test_an_accent_matches_however_it_is_stored(read, tmp_path):
+    spellings = ["\u00e9t\u00e9", "e\u0301te\u0301", "E\u0301T\u00c9"]
+    rows = [
+        row | {"label": spellings[i // 3 % 3]} if row["label"] == "early" else row
+        for i, row in enumerate(corpus_rows())
+    ]
+    found = read(write_rows(tmp_path / "c.jsonl", rows), {"poles": [spellings[0], "late"]})
+    assert list(found.attributes["letters"].judging) == [spellings[0], "late", "other"]
+
+
 def test_labels_from_a_score_or_a_judge(read, tmp_path, monkeypatch):
     scores = {"early": 1, "late": "-1.5", "other": 0.2}
     rows = [{"text": row["text"], "rating": scores[row["label"]]} for row in corpus_rows()]

@@ -18,7 +18,7 @@ from dlmengine.evaluate.judges import Judge
 from dlmengine.files import download, reading
 from dlmengine.fit.settings import AttributeSettings, FitSettings
 from dlmengine.progress import progress
-from dlmengine.tables import read_rows
+from dlmengine.tables import folded, read_rows
 
 HUB = "hf://datasets/"
 LEAST_PER_POLE = 50
@@ -87,11 +87,11 @@ def rows(source: str, columns: list[str], encoding: str) -> Iterator[tuple[str, 
     from pyarrow import parquet
 
     with reading(source), parquet.ParquetFile(path) as file:
-        found = {name.strip().casefold(): name for name in file.schema_arrow.names}
+        found = {folded(name): name for name in file.schema_arrow.names}
         for column in columns:
-            if column.casefold() not in found:
+            if folded(column) not in found:
                 raise InputError(f"{source} has no column {column!r}, only {', '.join(found)}.")
-        names = {column: found[column.casefold()] for column in columns}
+        names = {column: found[folded(column)] for column in columns}
         parts = file.iter_batches(1024, columns=list(set(names.values())))
         for n, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
             yield f"{source}, row {n}", {column: row[name] for column, name in names.items()}
@@ -128,13 +128,13 @@ def labelled(
     found: Iterator[tuple[str, str, Any]]
     found = islice(texts_of(attribute.corpus, columns, settings), attribute.most_rows)
     if attribute.thresholds is None:
-        poles = {pole.casefold(): pole for pole in attribute.poles}
-        names = {code.casefold(): name for code, name in attribute.names.items()}
+        poles = {folded(pole): pole for pole in attribute.poles}
+        names = {folded(code): name for code, name in attribute.names.items()}
         for _, text, value in found:
             # Spreadsheets and pandas turn the code 1 into 1.0.
-            code = "" if value is None else str(value).strip().casefold().removesuffix(".0")
+            code = "" if value is None else folded(str(value)).removesuffix(".0")
             label = names.get(code, code)
-            yield text, poles.get(label.casefold(), label) or None
+            yield text, poles.get(folded(label), label) or None
         return
 
     if attribute.label_by_judge:

@@ -17,6 +17,7 @@ from dlmengine.backbones.loading import dry_run
 from dlmengine.engine.recipe import Recipe
 from dlmengine.errors import InputError, validate
 from dlmengine.steering.records import Gate, JudgeSpec
+from dlmengine.tables import folded
 
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 Samples = Annotated[int, Field(ge=2, le=100_000)]
@@ -58,7 +59,7 @@ class AttributeSettings(_Strict):
 
     @model_validator(mode="after")
     def _is_coherent(self) -> "AttributeSettings":
-        if len({pole.strip().casefold() for pole in self.poles} - {""}) < 2:
+        if len({folded(pole) for pole in self.poles} - {""}) < 2:
             raise ValueError("the two poles need different names")
         if (self.score_column or self.label_by_judge) and not self.thresholds:
             raise ValueError("labels from a score need thresholds")
