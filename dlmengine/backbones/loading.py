@@ -78,13 +78,15 @@ def check_tensors(
         raise LoadError(f"{model} does not match its config: {'; '.join(faults[:5])}{more}.")
 
 
-def check_memory(model: str, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
-    needed = manifest.parameters * dtype.itemsize
+def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = psutil.virtual_memory().available
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
+
+
+def check_memory(model: str, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
+    needed, free = manifest.parameters * dtype.itemsize, free_memory(device)
     if needed > free:
         hint = " In bfloat16 it needs half." if dtype == torch.float32 else ""
         raise LoadError(

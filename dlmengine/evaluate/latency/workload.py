@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dlmengine.backbones.loading import free_memory
 from dlmengine.engine import Engine, Request
 from dlmengine.engine.tasks import Call, Task
 from dlmengine.errors import InputError
@@ -23,7 +24,6 @@ from dlmengine.evaluate.latency.hooks import (
     hooked,
     shifts,
 )
-from dlmengine.evaluate.latency.memory import free_memory
 from dlmengine.evaluate.latency.subject import Subject
 from dlmengine.evaluate.latency.timing import now
 from dlmengine.steering.schedule import Steer
