@@ -170,14 +170,9 @@ def test_a_half_finished_run_says_what_gives_each_missing_figure(run, last_stage
         assert remedy in report.text[name]
 
 
-def test_what_an_earlier_fit_left_is_not_shown(run):
-    manifest = json.loads((run / "run.json").read_text())
-    stages, manifest["stages"]["calibration"] = run / "stages", "calibration-new"
-    newer = shutil.copytree(Run.open(run).needed("calibration"), stages / "calibration-new")
-    (run / "run.json").write_text(json.dumps(manifest))
-    poles = json.loads((newer / "poles.json").read_text())
-    poles[POLES[0]]["calibration"]["uniform"]["alpha_star"] += 1
-    (newer / "poles.json").write_text(json.dumps(poles))
+def test_what_an_earlier_fit_left_is_not_shown(run, tiny_engine):
+    refit = Run.start(run, tiny_engine("roberta"), Run.open(run).settings)
+    refit.stage("calibration", "other inputs", lambda folder: None)
     for name, remedy in (("lens", "--measure lens"), ("alpha", "dlmengine fit")):
         with pytest.raises(Error, match=remedy):
             analysis.save_figure(run, name, run / "figure.png")
@@ -191,7 +186,7 @@ def with_sensitivity(run, measured):
         update={"sensitivity": measured, "fractions": fractions}
     )
     second.poles[1] = second.poles[1].model_copy(update={"sensitivity": None})
-    replace(pack).save(run / "pack.safetensors")
+    replace(pack).save(Run.open(run).needed("pack") / "pack.safetensors")
     return Findings(Run.open(run))
 
 
