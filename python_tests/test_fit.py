@@ -19,6 +19,7 @@ from dlmengine.cli import app
 from dlmengine.evaluate import judges
 from dlmengine.evaluate.store import locked
 from dlmengine.evaluate.sweep import METHODS, instruction, load_table, sweep, sweep_settings
+from dlmengine.fit import words
 from dlmengine.fit.pipeline import fit
 from dlmengine.fit.run import Run
 from dlmengine.steering.schedule import SCHEDULES
@@ -86,6 +87,22 @@ def test_a_rerun_redoes_only_what_changed(tiny_engine, corpus, tmp_path, caplog)
     assert redone() == []
     assert (tmp_path / "pack.safetensors").read_bytes() == first
     assert redone(layers="auto")[0] == "probes"
+
+
+def test_features_that_promote_an_avoided_word_give_way(tiny_engine, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(words, "WORDS_SCREENED", 2)  # the tiny vocabulary has few more than 50
+    engine = tiny_engine("llada")
+
+    def promoted(**changes):
+        pack = fit(engine, small_settings(engine, corpus, **changes), tmp_path)
+        rows = torch.cat([layer.w_dec for layer in pack.layers.values()])
+        return [word for row in words.promoted_words(engine, rows, 2) for word in row]
+
+    before = promoted()
+    letter = next(word for word in before if len(word) == 1 and word.isalpha())
+    after = promoted(avoid_words=[letter.swapcase()])
+    assert not any(letter.lower() in word.lower() for word in after)
+    assert len(after) == len(before)
 
 
 KILLED_IN_TRAINING = """

@@ -16,12 +16,13 @@ from dlmengine.analysis.geometry import (
     feature_overlap,
     interference_bound,
 )
-from dlmengine.analysis.lens import logit_lens, promoted_words
+from dlmengine.analysis.lens import logit_lens
 from dlmengine.analysis.measures import measure
 from dlmengine.analysis.report.page import save_figure, write_report
 from dlmengine.analysis.timing import commitment_time, emergence, masked_share
 from dlmengine.fit.dynamics import block_fractions
 from dlmengine.fit.probing import accuracy_by_layer
+from dlmengine.fit.words import promoted_words
 
 __all__ = [
     "Ablation",

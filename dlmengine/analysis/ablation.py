@@ -36,7 +36,7 @@ def ablate(
 
     A cut that leaves a pole's attribute no feature has no row.
     """
-    saes, whole = run.saes(), Pack.load(run.pack_path)
+    saes, whole = run.saes(), Pack.load(run.needed("pack"))
     planned, conditions = [], [Condition(whole, {}, label="unsteered")]
     for pole, strength in strengths.items():
         name = whole._find(pole)[0]

@@ -1,43 +1,19 @@
-"""Reading directions and states as words, through the model's own head (B and C.2)."""
+"""Reading each block's states as words, through the model's own head (C.2)."""
 
 from collections.abc import Iterable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dlmengine.backbones import Backbone
 from dlmengine.backbones.base import noise_level
 from dlmengine.engine import Engine
-from dlmengine.errors import InputError, NumericError
+from dlmengine.errors import NumericError
 from dlmengine.fit.dynamics import Trajectory
+from dlmengine.fit.words import barred
 from dlmengine.samplers.step import LOGITS_AT_ONCE
 from dlmengine.steering.optimal import Array
-
-MASKS_AVERAGED = 16
-NUDGE = 0.1  # of the state's length: small, yet well above bfloat16's rounding
-
-
-@torch.no_grad()
-def promoted_words(engine: Engine, rows: Tensor, count: int = 8) -> list[list[str]]:
-    """For each decoder row of [rows, width], the tokens that it raises most at a masked position.
-
-    The paper multiplies by the unembedding alone. RoBERTa has a dense layer before it, without
-    which most rows read as noise, so each row nudges a typical last state through the whole head.
-    """
-    if engine.tokenizer is None:
-        raise InputError("Words need a tokenizer, and this checkpoint has none.")
-    model, codec, last = engine._model, engine._codec, engine._model.spec.depth - 1
-    masks = [model.spec.mask_id] * MASKS_AVERAGED
-    inputs = engine._inputs([codec.opening + masks + codec.closing], None, None)
-    states = model.states(*inputs, [last])[last]
-    typical, context = states[inputs[0] == model.spec.mask_id].mean(0), model.embed(*inputs)[1]
-    nudge = NUDGE * typical.norm() * F.normalize(rows.to(typical))[None]
-    up, down = (model.head(model.finish(typical + n, context))[0].float() for n in (nudge, -nudge))
-    # A model may have more rows than its tokenizer has tokens.
-    best = _barred(model, up - down)[:, : len(engine.tokenizer)].topk(count).indices
-    return [[engine.tokenizer.decode([token]) for token in row] for row in best.tolist()]
 
 
 @torch.no_grad()
@@ -68,11 +44,6 @@ def _agreement(model: Backbone, trajectory: Trajectory) -> tuple[Tensor, Tensor]
         if not features.isfinite().all():
             raise NumericError(f"The model's states are not finite in {model.dtype}.")
         parts = features.split(max(LOGITS_AT_ONCE // spec.vocabulary, 1))
-        guess = torch.cat([_barred(model, model.head(part)).argmax(1) for part in parts])
+        guess = torch.cat([barred(model, model.head(part)).argmax(1) for part in parts])
         hits[layer].index_add_(0, look, (guess == ids[-1, position]).double())
     return hits.cpu(), look.bincount(minlength=len(ids)).cpu()
-
-
-def _barred(model: Backbone, scores: Tensor) -> Tensor:
-    scores[:, list(model.spec.barred_ids)] = -torch.inf
-    return scores

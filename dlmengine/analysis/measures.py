@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from dlmengine.analysis.ablation import Cut, ablate, layer_windows
-from dlmengine.analysis.lens import logit_lens, promoted_words
+from dlmengine.analysis.lens import logit_lens
 from dlmengine.engine import Engine, Request
 from dlmengine.engine.tasks import batches
 from dlmengine.errors import check_format, unknown
@@ -24,6 +24,7 @@ from dlmengine.files import PathLike, read_json, write_json
 from dlmengine.fit.dynamics import Trajectory, trajectories
 from dlmengine.fit.probing import accuracy_by_layer
 from dlmengine.fit.run import Run
+from dlmengine.fit.words import promoted_words
 from dlmengine.limits import whole_number
 from dlmengine.progress import progress
 from dlmengine.samplers.random import row_seed

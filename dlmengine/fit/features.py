@@ -18,6 +18,7 @@ from dlmengine.fit.baselines import directions
 from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import noised_states, text_means, tokenized
 from dlmengine.fit.statistics import Moments, cohens_d, significant_features
+from dlmengine.fit.words import promotes_any
 from dlmengine.progress import progress
 from dlmengine.sae import SAE
 from dlmengine.sae.model import normalize
@@ -80,7 +81,12 @@ def contrast(
             found[f"{n}.delta"] = (totals[0].mean - totals[1].mean).float()  # Eq. 17
             found[f"{n}.cohens_d"] = d.float()
             found[f"{n}.cohens_d_by_rate"] = torch.stack(list(map(cohens_d, first, second))).float()
-            found[f"{n}.significant"] = significant_features(d, *means[n])
+            ids = significant_features(d, *means[n])
+            if settings.avoid_words and len(ids):
+                avoided = promotes_any(engine, saes[n].w_dec[ids], settings.avoid_words)
+                logger.info("Layer %d: %d features promote an avoided word", n, avoided.sum())
+                ids = ids[~avoided]
+            found[f"{n}.significant"] = ids
             for kind, vector in directions(*pooled[n].numpy()).items():
                 found[f"{n}.{kind}"] = torch.from_numpy(vector).float()
     return found

@@ -166,14 +166,15 @@ def _feature_stage(run: Run, engine: Engine, saes: dict[int, SAE], name: str) ->
         found = contrast(engine, saes, texts, run.settings, folder)
         write_tensors(folder / "contrast.safetensors", found, {"attribute": name})
 
-    run.stage(run.stage_name("features", name), [run.needed("quality").name, name], work)
+    inputs = [run.needed("quality").name, name, run.settings.avoid_words]
+    run.stage(run.stage_name("features", name), inputs, work)
     return run.contrast(name)
 
 
 def _dynamics_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
     settings = run.settings
     inputs = settings.subset(*GENERATING, "features_per_pole", "dynamics_samples", "blocks")
-    inputs["after"] = run.needed("quality").name
+    inputs["after"] = [run.needed(run.stage_name("features", a)).name for a in settings.attributes]
     inputs["confident"] = [attribute.confident for attribute in settings.attributes.values()]
 
     def work(folder: Path) -> None:

@@ -95,6 +95,7 @@ class FitSettings(_Strict):
 
     texts_per_pole: Count
     features_per_pole: PositiveInt = 20
+    avoid_words: list[Annotated[str, Field(pattern=r"^\S+$")]] = []
 
     sampling: dict[str, Any] = {}
     prompts: Annotated[list[str], Field(min_length=1)]

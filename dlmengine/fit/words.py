@@ -1,0 +1,50 @@
+"""Reading a decoder row as the words that it promotes, through the model's own head (B)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dlmengine.backbones import Backbone
+from dlmengine.engine import Engine
+from dlmengine.errors import InputError
+from dlmengine.tables import folded
+
+WORDS_SCREENED = 50  # at 8, a tenth of the default model's negative samples still swore
+MASKS_AVERAGED = 16
+NUDGE = 0.1  # of the state's length: small, yet well above bfloat16's rounding
+
+
+@torch.no_grad()
+def promoted_words(engine: Engine, rows: Tensor, count: int = 8) -> list[list[str]]:
+    """For each decoder row of [rows, width], the tokens that it raises most at a masked position.
+
+    The paper multiplies by the unembedding alone. RoBERTa has a dense layer before it, without
+    which most rows read as noise, so each row nudges a typical last state through the whole head.
+    """
+    if engine.tokenizer is None:
+        raise InputError("Words need a tokenizer, and this checkpoint has none.")
+    model, codec, last = engine._model, engine._codec, engine._model.spec.depth - 1
+    masks = [model.spec.mask_id] * MASKS_AVERAGED
+    inputs = engine._inputs([codec.opening + masks + codec.closing], None, None)
+    states = model.states(*inputs, [last])[last]
+    typical, context = states[inputs[0] == model.spec.mask_id].mean(0), model.embed(*inputs)[1]
+    nudge = NUDGE * typical.norm() * F.normalize(rows.to(typical))[None]
+    up, down = (model.head(model.finish(typical + n, context))[0].float() for n in (nudge, -nudge))
+    # A model may have more rows than its tokenizer has tokens.
+    best = barred(model, up - down)[:, : len(engine.tokenizer)].argsort(descending=True)[:, :count]
+    return [[engine.tokenizer.decode([token]) for token in row] for row in best.tolist()]
+
+
+def promotes_any(engine: Engine, rows: Tensor, words: Sequence[str]) -> Tensor:
+    """For each decoder row, whether a token that it promotes contains one of the words."""
+    words = [folded(word) for word in words]
+    promoted = promoted_words(engine, rows, WORDS_SCREENED)
+    found = [any(word in folded(token) for token in row for word in words) for row in promoted]
+    return torch.tensor(found, dtype=torch.bool)
+
+
+def barred(model: Backbone, scores: Tensor) -> Tensor:
+    scores[:, list(model.spec.barred_ids)] = -torch.inf
+    return scores
