@@ -23,6 +23,9 @@ pack, prompts = engine.pack, engine._recipe.sweep["prompts"]
 steerings = [[], *([pole] for pole in pack.poles)]
 if len(pack.attributes) > 1:
     steerings.append(pack.poles[::2])
+    # Shifts add up, so several poles read better at less than their own strengths.
+    firsts = [attribute.poles[0] for attribute in pack.attributes.values()]
+    steerings.append({p.name: round(0.7 * p.calibration["uniform"].recommended, 1) for p in firsts})
 
 arguments.out.mkdir(parents=True, exist_ok=True)
 panel = Panel(pack.attributes, engine.device)
@@ -33,7 +36,7 @@ print_table(
     ["steer", *pack.poles, "perplexity", "distinct bigrams"],
     [
         [
-            "+".join(poles) or "unsteered",
+            str(poles or "unsteered"),
             *(f"{found.confidence[pole]:.2f}" for pole in pack.poles),
             f"{found.perplexity:.1f} ({found.perplexity / plain.perplexity:.2f}×)",
             f"{found.distinct:.2f} ({found.distinct / plain.distinct:.2f}×)",

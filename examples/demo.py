@@ -5,8 +5,9 @@ import time
 
 from dlmengine import Engine
 
-PROMPT, SEED = "I think this is", 5  # the most readable of seeds 0 to 6
-STEERINGS = [[], ["positive"], ["sports"], ["formal"], ["positive", "sports", "formal"]]
+PROMPT, SEED = "I think this is", 0
+ALL_THREE = {"positive": 6, "sports": 1, "formal": 2.4}  # shifts add up, so each is weaker
+STEERINGS = [[], ["positive"], ["sports"], ["formal"], ALL_THREE]
 
 engine = Engine.load()
 engine.generate(PROMPT, steer="sports")  # a warm-up, so that the timings compare

@@ -214,6 +214,14 @@ def test_calibration_finds_alpha_star_from_either_side(first):
     assert warnings == []
 
 
+def test_one_lucky_strength_is_not_recommended_over_a_rising_curve():
+    controls = {1.0: 0.5, 1.4: 0.55, 2.0: 0.83, 2.8: 0.78, 4.0: 0.81}
+    curve = {s: SimpleNamespace(control=c, perplexity=20, distinct=1) for s, c in controls.items()}
+    curve[4.0].perplexity = 200
+    found, warnings = calibration.conclude(curve, Gates(40, 0.5))
+    assert (found.recommended, found.confidence, warnings) == (2.8, 0.78, [])
+
+
 def test_calibration_stays_within_the_gates_and_says_what_it_missed():
     found, warnings = searched(lambda strength: strength / 10, 5, 2)
     assert found.recommended == 4

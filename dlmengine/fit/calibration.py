@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from dlmengine.evaluate.metrics import Gates, Summary, summarize
@@ -39,6 +40,13 @@ def next_strength(curve: Curve, first: float, gates: Gates) -> float | None:
     return None
 
 
+def smoothed_control(curve: Curve, strength: float) -> float:
+    """Shared with the rungs on either side, or a few lucky samples would choose the strength."""
+    strengths = sorted(curve)
+    at = strengths.index(strength)
+    return fmean(curve[s].control for s in [strength, *strengths[max(at - 1, 0) : at + 2]])
+
+
 def conclude(curve: Curve, gates: Gates) -> tuple[Calibration, list[str]]:
     warnings = []
     strengths = sorted(curve)
@@ -46,8 +54,9 @@ def conclude(curve: Curve, gates: Gates) -> tuple[Calibration, list[str]]:
     if not usable:
         warnings.append("no strength passed the quality gates, so the weakest tried is recommended")
         usable = strengths[:1]
-    recommended = max(usable, key=lambda s: curve[s].control)
-    best = curve[recommended].control
+    saturated = [s for s in usable if curve[s].control >= SATURATED]
+    recommended = min(saturated, default=max(usable, key=lambda s: smoothed_control(curve, s)))
+    best = max(curve[s].control for s in usable)
 
     reached = next((i for i, s in enumerate(strengths) if curve[s].control >= CONTROL), None)
     if reached is None or best < CONTROL:
