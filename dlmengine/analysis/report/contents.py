@@ -53,7 +53,8 @@ SECTIONS = {
             methods.interference,
             "Interference",
             "How far the judges of the attributes not steered move, on average, at each ringed "
-            "point. Shorter is better, if the confidence in the target, beside each bar, is high.",
+            "point. Shorter is better, if the confidence in the target, beside each bar, is high. "
+            "Chance lengthens every bar: by about 0.1 at 20 samples.",
         ),
         Entry(
             methods.texts,

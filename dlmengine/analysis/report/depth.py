@@ -85,4 +85,5 @@ def _ablations(
     drawing.same_scale(axes for stack in stacks for axes in stack[2:])
     drawing.add_legend(figure)
     samples = next(iter(by_pole.values()))[0].summary.samples
-    return Exhibit(figure, notes=[f"{samples} samples for each point, with 95% intervals."])
+    note = f"{samples} samples for each point. Lines are 95% intervals; the bars have none."
+    return Exhibit(figure, notes=[note])
