@@ -1,22 +1,59 @@
-"""Compare uniform, adaptive and optimal at equal KL, on seeds that the fit never used.
+"""Compare uniform, adaptive and optimal at equal KL, under the ancestral sampler.
 
-python bench/compare_schedules.py RUN [-n 200] [--dtype DTYPE]
+python bench/compare_schedules.py OUT [--pack PACK] [--poles sports,negative] [-n 200]
 
-RUN must have been fitted with --sensitivity. The measured costs predict the strengths that spend
+It repeats the fit's dynamics and sensitivity stages under that sampler, into OUT/pack.safetensors,
+and then compares the schedules on fresh seeds. The measured costs predict the strengths that spend
 equal KL. What is left of the mismatch is taken out by comparing gain / sqrt(KL).
 """
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 
+from dlmengine import Engine, Pack
 from dlmengine.cli.output import print_table, say
 from dlmengine.evaluate.judges import Panel
 from dlmengine.evaluate.metrics import interval
-from dlmengine.fit.run import Run
-from dlmengine.fit.sensitivity import Twins
+from dlmengine.fit.dynamics import measure_dynamics
+from dlmengine.fit.pipeline import with_poles
+from dlmengine.fit.sensitivity import Twins, measure_sensitivity
+from dlmengine.fit.settings import FitSettings
 from dlmengine.steering import optimal
 from dlmengine.steering.schedule import resolve
+
+SAMPLING = {"sampler": "ancestral", "length": 16, "steps": 16}
+
+
+def pole_of(pack, name):
+    attribute, side = pack._find(name)
+    return pack.attributes[attribute].poles[side]
+
+
+def scorer(panel, pack, name):
+    judge = panel.judges[pack._find(name)[0]]
+    return lambda samples: judge([sample.text for sample in samples])[name]
+
+
+def measure(engine, panel, settings, names, samples, path):
+    """The pack with both stages redone. What an earlier run saved at `path` is kept."""
+    if not path.exists():
+        _, found = measure_dynamics(engine, engine.pack, settings, panel.confidence)
+        redone = {"sampler": SAMPLING["sampler"], "sensitivity": None}
+        with_poles(engine.pack, {name: f | redone for name, f in found.items()}).save(path)
+    pack = Pack.load(path)
+    twins = Twins(engine, pack, settings.prompts, SAMPLING, seed=0)
+    for name in names:
+        pole = pole_of(pack, name)
+        if pole.sensitivity is None:
+            strength, score = pole.calibration["uniform"].alpha_star, scorer(panel, pack, name)
+            measured, warnings = measure_sensitivity(
+                twins, name, score, strength, settings.blocks, samples
+            )
+            pack = with_poles(pack, {name: {"sensitivity": measured, "warnings": warnings}})
+            pack.save(path)
+    return pack
 
 
 def over_uniform(rows):
@@ -25,23 +62,18 @@ def over_uniform(rows):
     return gain / uniform_gain * np.sqrt(uniform_kl / kl)
 
 
-def compare(twins, pack, pole, judge, samples):
+def compare(twins, pack, pole, score, samples):
     def run(schedule, strength):
-        return twins.run(
-            {pole.name: strength} if strength else {},
-            [(i, schedule) for i in range(samples)],
-            lambda made: judge([sample.text for sample in made])[pole.name],
-        )
+        steer = {pole.name: strength} if strength else {}
+        return twins.run(steer, [(i, schedule) for i in range(samples)], score)
 
     measured, plain = pole.sensitivity, run("uniform", 0)
     # The whole run then spends about the KL that one block did when it was measured.
     base = measured.strength / len(measured.cost) ** 0.5
     uniform = run("uniform", base)
     for schedule in ("uniform", "adaptive", "optimal"):
-        weights = np.resize(
-            resolve(pack, {pole.name: 1}, schedule)[0].alpha.mean(1), len(measured.cost)
-        )
-        weights = np.abs(weights).tolist()
+        (dose,) = resolve(pack, {pole.name: 1}, schedule)
+        weights = np.resize(np.abs(dose.alpha).mean(1), len(measured.cost)).tolist()
         strength = base * optimal.equal_cost_factor(weights, measured.cost)
         outcome = run(schedule, float(strength))
         gain = outcome.score - plain.score
@@ -50,8 +82,8 @@ def compare(twins, pack, pole, judge, samples):
             np.ones(len(weights)), measured.gain, measured.cost
         )
         yield [
-            pole.name,
             schedule,
+            " ".join(f"{weight:.2f}" for weight in weights),
             f"{strength:.2f}",
             f"{outcome.kl.mean():.2f}",
             "{:.3f} ({:.3f} to {:.3f})".format(gain.mean(), *interval(gain, lambda g: g.mean(1))),
@@ -61,19 +93,23 @@ def compare(twins, pack, pole, judge, samples):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("run")
+parser.add_argument("out", type=Path, help="a folder for the measured pack")
+parser.add_argument("--pack")
+parser.add_argument("--poles", default="sports,negative")
 parser.add_argument("-n", type=int, default=200)
-parser.add_argument("--dtype")
 arguments = parser.parse_args()
 
-fitted = Run.open(arguments.run)
-engine = fitted.load_engine(None, None, arguments.dtype)
-pack, panel = engine.pack, Panel(engine.pack.attributes, engine.device)
-twins = Twins(engine, pack, fitted.settings.prompts, fitted.settings.sampling, seed=1)
-poles = [(n, pole) for n, a in pack.attributes.items() for pole in a.poles if pole.sensitivity]
-print_table(
-    ["pole", "schedule", "α", "KL", "gain (95%)", "over uniform (95%)", "predicted"],
-    [row for n, pole in poles for row in compare(twins, pack, pole, panel.judges[n], arguments.n)],
-)
-for _, pole in poles:
-    say(f"{pole.name}: {optimal.verdict(pole.sensitivity)}")
+engine, names = Engine.load(pack=arguments.pack), arguments.poles.split(",")
+settings = FitSettings(**engine.pack.made[0]["settings"] | {"sampling": SAMPLING})
+panel = Panel(engine.pack.attributes, engine.device)
+arguments.out.mkdir(parents=True, exist_ok=True)
+pack = measure(engine, panel, settings, names, arguments.n, arguments.out / "pack.safetensors")
+
+twins = Twins(engine, pack, settings.prompts, SAMPLING, seed=1)
+for name in names:
+    pole = pole_of(pack, name)
+    rows = list(compare(twins, pack, pole, scorer(panel, pack, name), arguments.n))
+    say(f"{name}: {optimal.verdict(pole.sensitivity)}")
+    print_table(
+        ["schedule", "weights", "α", "KL", "gain (95%)", "over uniform (95%)", "predicted"], rows
+    )

@@ -183,7 +183,7 @@ def _dynamics_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
 
     poles = read_tensors(run.stage("dynamics", inputs, work) / "curves.safetensors")[1]
     sampler = engine._call(keywords=settings.sampling).sampling.sampler
-    return _with_poles(pack, {pole: found | {"sampler": sampler} for pole, found in poles.items()})
+    return with_poles(pack, {pole: found | {"sampler": sampler} for pole, found in poles.items()})
 
 
 def _calibration_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
@@ -201,7 +201,7 @@ def _calibration_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pa
         found = calibrate(trials, pack, poles, spread, settings.calibration_samples)
         write_json(folder / "poles.json", found)
 
-    return _with_poles(pack, read_json(run.stage("calibration", inputs, work) / "poles.json"))
+    return with_poles(pack, read_json(run.stage("calibration", inputs, work) / "poles.json"))
 
 
 def _sensitivity_stages(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
@@ -227,10 +227,10 @@ def _sensitivity_stages(run: Run, engine: Engine, pack: Pack, panel: Panel) -> P
         inputs = [run.needed("calibration").name, name, settings.sensitivity_samples]
         stage = f"sensitivity{pack.poles.index(name) + 1}"
         found[name] = read_json(run.stage(stage, inputs, work) / "pole.json")
-    return _with_poles(pack, found)
+    return with_poles(pack, found)
 
 
-def _with_poles(pack: Pack, found: Mapping[str, Mapping[str, Any]]) -> Pack:
+def with_poles(pack: Pack, found: Mapping[str, Mapping[str, Any]]) -> Pack:
     """The pack with a stage's findings on each pole. Their warnings are said, and kept."""
 
     def updated(pole: Pole) -> Pole:
