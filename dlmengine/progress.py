@@ -14,11 +14,12 @@ SECONDS_BETWEEN_LINES = 20
 
 @contextmanager
 def progress(
-    title: str, total: int, unit: str, done: int = 0, bar: bool = True
+    title: str, total: int, unit: str, done: int = 0, bar: bool = True, cycle: int = 0
 ) -> Iterator[Callable[[int], None]]:
     """Yield a function to call with each amount finished. `done` is an earlier run's share.
 
-    Processes that share a terminal pass `bar=False`, or they would draw over one another.
+    Processes that share a terminal pass `bar=False`, or they would draw over one another. Work
+    that starts each `cycle` units with a long pause has no rate until the first cycle has ended.
     """
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     bar = bar and console.is_interactive
@@ -42,7 +43,9 @@ def progress(
         rate = max(fresh, 1) / max(now - started, 1e-9)
         left = timedelta(seconds=round(max(total - done - fresh, 0) / rate))
         pace = f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
-        line = f"{title}: {done + fresh:,}/{total:,} {unit}, {pace}, {left} left"
+        line = f"{title}: {done + fresh:,}/{total:,} {unit}"
+        if fresh >= cycle:
+            line += f", {pace}, {left} left"
         if bar:
             display.update(task, completed=done + fresh, description=line)
         elif now - printed > SECONDS_BETWEEN_LINES:

@@ -145,6 +145,15 @@ def test_progress_gives_the_rate_and_the_time_left(generate, monkeypatch):
     assert "Generating: 2/4 rows, " in result.err and " left\n" in result.err
 
 
+def test_progress_guesses_no_time_before_a_whole_cycle(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", -1)
+    with progress.progress("Training", 4, "steps", cycle=2) as advance:
+        advance(1)
+        advance(1)
+    first, second = capsys.readouterr().err.splitlines()
+    assert first == "Training: 1/4 steps" and second.endswith(" left")
+
+
 def test_progress_is_a_bar_on_a_terminal(generate, terminal):
     result = generate("a", "-n", 4, "--json")
     assert len(result.rows) == 4 and "━" in result.err

@@ -48,7 +48,7 @@ def train_saes(
     if start:
         logger.info("saes: resuming at step %d", start)
     trainers: dict[int, Trainer] = {}
-    with progress("Training SAEs", steps, "steps", start) as advance:
+    with progress("Training SAEs", steps, "steps", start, cycle=per_buffer) as advance:
         for first in range(start, steps, per_buffer):
             generator = torch.Generator().manual_seed(settings.seed + first)
             buffer = _fill(engine, texts, layers, batches * batch, settings, first, generator)

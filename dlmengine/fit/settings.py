@@ -25,13 +25,13 @@ Samples = Annotated[int, Field(ge=2, le=100_000)]
 # `--quick` lowers each of these to at most this.
 QUICK = {
     "features": 4096,
-    "sae_steps": 400,
+    "sae_steps": 360,
     "sae_batch": 1024,
     "dead_after": 100,
     "general_texts": 6000,
     "text_tokens": 64,
-    "texts_per_pole": 400,
-    "dynamics_samples": 60,
+    "texts_per_pole": 300,
+    "dynamics_samples": 40,
     "blocks": 4,
     "calibration_samples": 20,
     "sensitivity_samples": 60,
