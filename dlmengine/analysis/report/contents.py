@@ -54,7 +54,7 @@ SECTIONS = {
             "Interference",
             "How far the judges of the attributes not steered move, on average, at each ringed "
             "point. Shorter is better, if the confidence in the target, beside each bar, is high. "
-            "Chance lengthens every bar: by about 0.1 at 20 samples.",
+            "Chance lengthens every bar, the more so the fewer the samples.",
         ),
         Entry(
             methods.texts,
