@@ -101,7 +101,7 @@ def add_cuda(extension: Extension, nvcc: str) -> None:
     # The runtime is linked statically, so torch's demand that nvcc match its own CUDA is moot.
     torch.version.cuda = None
 
-    extension.sources += ["csrc/cuda/run.cpp", "csrc/cuda/launch.cu"]
+    extension.sources += ["csrc/steer/cuda/run.cpp", "csrc/steer/cuda/launch.cu"]
     extension.library_dirs += library_dirs
     extension.libraries += ["cudart_static", "dl", "rt", "pthread"]
     extension.extra_link_args += ["-Wl,--exclude-libs,libcudart_static.a"]
@@ -115,7 +115,7 @@ def add_cuda(extension: Extension, nvcc: str) -> None:
 def make_extension() -> Extension:
     extension = cpp_extension.CppExtension(
         "dlmengine._C",
-        sources=["csrc/op.cpp", "csrc/module.cpp", "csrc/cpu/dispatch.cpp"],
+        sources=sorted(str(p) for p in Path("csrc").rglob("*.cpp") if "cuda" not in p.parts),
         depends=sorted(map(str, Path("csrc").rglob("*.*h"))),
         include_dirs=[pybind11.get_include()],
         extra_compile_args={

@@ -27,12 +27,12 @@ SAMPLING = {"sampler": "ancestral", "length": 16, "steps": 16}
 
 
 def pole_of(pack, name):
-    attribute, side = pack._find(name)
+    attribute, side = pack.find(name)
     return pack.attributes[attribute].poles[side]
 
 
 def scorer(panel, pack, name):
-    judge = panel.judges[pack._find(name)[0]]
+    judge = panel.judges[pack.find(name)[0]]
     return lambda samples: judge([sample.text for sample in samples])[name]
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from dlmengine.engine.devices import choose_device
-from dlmengine.evaluate.latency.run import describe_machine
-from dlmengine.evaluate.latency.subject import load_subject
-from dlmengine.evaluate.latency.timing import ratio
 from dlmengine.files import write_json
+from dlmengine.latency.run import describe_machine
+from dlmengine.latency.subject import load_subject
+from dlmengine.latency.timing import ratio
 
 FORMAT = 1
 CASES = pytest.StashKey[list]()

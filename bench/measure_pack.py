@@ -19,7 +19,7 @@ parser.add_argument("-n", type=int, default=50)
 arguments = parser.parse_args()
 
 engine = Engine.load(pack=arguments.pack)
-pack, prompts = engine.pack, engine._recipe.sweep["prompts"]
+pack, prompts = engine.pack, engine.core.recipe.sweep["prompts"]
 steerings = [[], *([pole] for pole in pack.poles)]
 if len(pack.attributes) > 1:
     steerings.append(pack.poles[::2])

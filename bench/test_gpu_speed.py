@@ -6,10 +6,10 @@ import pytest
 import torch
 from turns import in_turn, random_states, whole_runs
 
-from dlmengine.evaluate.latency import hooks
-from dlmengine.evaluate.latency.share import op_share
-from dlmengine.evaluate.latency.timing import now
-from dlmengine.evaluate.latency.workload import Workload
+from dlmengine.latency import hooks
+from dlmengine.latency.share import op_share
+from dlmengine.latency.timing import now
+from dlmengine.latency.workload import Workload
 from dlmengine.samplers.graphs import capture_cuda_graph
 
 pytestmark = [

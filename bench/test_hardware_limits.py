@@ -12,9 +12,9 @@ import pytest
 import torch
 from turns import edits_in_turn, random_states
 
-from dlmengine.backbones.layers import Linear
-from dlmengine.evaluate.latency import hooks
-from dlmengine.evaluate.latency.workload import SEED, Workload
+from dlmengine.latency import hooks
+from dlmengine.latency.workload import SEED, Workload
+from dlmengine.layers.linear import Linear
 
 CPU, STEER = torch.device("cpu"), list(hooks.ATTRIBUTES)
 
@@ -102,7 +102,7 @@ def test_step_against_limits(case, limits, rows, length):
         counts["operations"] += 2 * inputs[0].shape[-1] * output.numel()
         counts["moved"] += inputs[0].shape[-1] * output.shape[-1] * output.element_size()
 
-    linears, handles = [m for m in work.engine._model.modules() if isinstance(m, Linear)], []
+    linears, handles = [m for m in work.engine.core.model.modules() if isinstance(m, Linear)], []
     second_step(lambda: handles.extend(m.register_forward_hook(count) for m in linears))
     for handle in handles:
         handle.remove()

@@ -5,8 +5,8 @@ import time
 
 import torch
 
-from dlmengine.evaluate.latency.timing import now, turn_order
-from dlmengine.evaluate.latency.workload import SEED
+from dlmengine.latency.timing import now, turn_order
+from dlmengine.latency.workload import SEED
 
 SECONDS_A_TURN = 0.02
 MOST_CALLS = 200

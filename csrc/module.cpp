@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "cpu/dispatch.h"
+#include "steer/cpu/dispatch.h"
 
 // setup.py gives the architectures of a CUDA build.
 #ifndef DLMENGINE_CUDA_ARCHS

@@ -30,7 +30,7 @@ def oracle(family):
 
 def some_ids(engine, *shape):
     ids = torch.randint(4, 60, shape, generator=torch.Generator().manual_seed(0))
-    return ids.masked_fill(ids % 3 == 0, engine._model.spec.mask_id)
+    return ids.masked_fill(ids % 3 == 0, engine.core.model.spec.mask_id)
 
 
 def forward(engine, ids, steer=None, pack=None, **options):
@@ -39,7 +39,7 @@ def forward(engine, ids, steer=None, pack=None, **options):
         zeros = torch.zeros(len(ids), dtype=torch.long)
         edit = Edit(Steering(pack, steer), zeros, zeros, None)
     sigma = torch.full((len(ids),), 0.7)
-    return engine._model.head(engine._model(ids, sigma=sigma, edit=edit, **options))
+    return engine.core.model.head(engine.core.model(ids, sigma=sigma, edit=edit, **options))
 
 
 @pytest.mark.parametrize("tuned", [True, False])
@@ -47,7 +47,9 @@ def forward(engine, ids, steer=None, pack=None, **options):
 def test_logits_and_residuals_match_the_oracle(family, tuned):
     expected = oracle(family)
     engine = Engine.load(DATA / family, device="cpu")
-    engine._model = load_backbone(Checkpoint(DATA / family), engine.device, engine.dtype, tuned)[0]
+    engine.core.model = load_backbone(
+        Checkpoint(DATA / family), engine.device, engine.dtype, tuned
+    )[0]
     key, tolerance = ("residual", DIT) if "sigma" in expected else ("resid", LLAMA)
     ids, sigma = expected["input_ids"], expected.get("sigma")
     assert_close(engine.logits(ids, sigma=sigma), expected["logits"], **tolerance)
@@ -98,7 +100,7 @@ def test_steering_a_block_equals_the_whole_dictionary_hook(tiny_engine, family, 
     engine = tiny_engine(family)
     pack, sae, ids = random_pack(layers=[layer]), random_saes()[layer], some_ids(engine, 2, 11)
     shift = dense_shift(pack, sae, layer, STEER)
-    block = engine._model.blocks[layer]
+    block = engine.core.model.blocks[layer]
     with block.register_forward_hook(lambda _, __, x: whole_dictionary_edit(x, sae, shift)):
         expected = forward(engine, ids)
     assert_close(forward(engine, ids, STEER, pack), expected, **DIT)
@@ -119,7 +121,7 @@ def test_zero_strength_is_no_steering_bit_for_bit(tiny_engine, family):
 
 def test_states_runs_no_further_than_it_must(tiny_engine):
     engine, calls = tiny_engine("llada"), []
-    with engine._model.blocks[2].register_forward_pre_hook(lambda *_: calls.append(1)):
+    with engine.core.model.blocks[2].register_forward_pre_hook(lambda *_: calls.append(1)):
         assert list(engine.states([[1, 2, 3]], layers=[1])) == [1]
     assert not calls
 

@@ -97,7 +97,7 @@ def test_the_kernels_compile_without_warnings_or_local_memory(build, tmp_path):
         *build.NVCC_FLAGS,
         *build.gencode_flags(build.parse_archs("")),
         *["--Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror", "--resource-usage"],
-        *["-c", ROOT / "csrc/cuda/launch.cu", "-o", tmp_path / "launch.o"],
+        *["-c", ROOT / "csrc/steer/cuda/launch.cu", "-o", tmp_path / "launch.o"],
     )
     local = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
     assert len(local) == report.count("Compiling entry function") > 0

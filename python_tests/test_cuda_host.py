@@ -14,8 +14,8 @@ import torch
 from dlmengine.steering.reference import steer_reference
 
 ROOT = Path(__file__).parents[1]
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]  # in the order of csrc/edit.h
-PATHS = ["linear", "small", "large", "streamed"]  # in the order of csrc/cuda/geometry.h
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]  # in the order of csrc/steer/edit.h
+PATHS = ["linear", "small", "large", "streamed"]  # in the order of csrc/steer/cuda/geometry.h
 # `undefined` checks that each vector access is aligned as a GPU demands.
 SANITIZERS = {"thread": "thread", "address": "address,undefined"}
 LAYER = 1
@@ -46,7 +46,7 @@ def drivers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cuda_host")
     command = [
         *["g++", "-std=c++20", "-O0", "-g1", "-pthread"],
-        *["-fno-sanitize-recover=all", "-Wno-tsan", "-I", ROOT / "csrc"],
+        *["-fno-sanitize-recover=all", "-Wno-tsan", "-I", ROOT / "csrc/steer"],
         *["-isystem", build["toolkit_of"](nvcc)[0] / "include"],
         ROOT / "python_tests/cuda_host/driver.cpp",
     ]

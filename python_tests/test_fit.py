@@ -58,7 +58,7 @@ def fitted(tiny_engine, corpus, tmp_path_factory):
 def test_a_fit_gives_a_pack_with_every_schedule_and_baseline(tiny_engine, fitted, family):
     engine, pack = tiny_engine(family), Pack.load(fitted(family))
     assert pack.poles == ["early", "late"]
-    assert pack.model == engine._identity
+    assert pack.model == engine.core.identity
     assert pack.made[0]["settings"]["attributes"]["letters"]["corpus"] == "letters.jsonl"
     assert list(Run.open(fitted(family)).saes()) == list(pack.layers)
 

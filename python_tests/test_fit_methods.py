@@ -161,7 +161,7 @@ def test_selection_and_dynamics_recover_a_planted_feature_and_its_time(planted_s
         "sampling": {"sampler": "confidence", "length": 16, "steps": 16},
         "dynamics_samples": 12,
     }
-    settings = fit_settings(engine._recipe, model.spec, changes, quick=True)
+    settings = fit_settings(engine.core.recipe, model.spec, changes, quick=True)
     found = contrast(engine, {0: sae}, texts, settings, tmp_path)
     pack = assemble({0: sae}, {"ab": found}, {"ab": ["a", "b"]}, 1, "relu")
     rows = pack.layers[0].w_dec[pack.attributes["ab"].delta[0].argsort(descending=True)]
@@ -185,13 +185,13 @@ def test_growth_is_clamped_for_each_feature_before_it_is_summed():
 @pytest.mark.parametrize("family", ["roberta", "mdlm", "sedd"])
 def test_a_trajectory_runs_from_the_first_canvas_to_the_sample(tiny_engine, family):
     engine = tiny_engine(family)
-    call = engine._call(seed=1, keywords={"length": 8, "steps": 16})
+    call = engine.core.call(seed=1, keywords={"length": 8, "steps": 16})
     tasks = [call.task(request, i) for i, request in enumerate(as_requests(["a", "abc d"]))]
     expected = engine.generate(["a", "abc d"], seed=1, length=8, steps=16)
     found = dynamics.trajectories(engine, call, tasks, 5)
     assert [one.sample for one in found] == expected
     for one in found:
-        masks = [int((canvas == engine._model.spec.mask_id).sum()) for canvas in one.canvases]
+        masks = [int((canvas == engine.core.model.spec.mask_id).sum()) for canvas in one.canvases]
         assert (len(masks), masks[0], masks[-1]) == (5, 8, 0)
         assert masks == sorted(masks, reverse=True)
 

@@ -80,15 +80,15 @@ def test_steered_generation_equals_a_plain_loop_with_hooks(
     tiny_engine, family, positions, guidance
 ):
     engine, weights = tiny_engine(family), [1, 0, 2, 1, 0.5, 3]
-    spec = engine._model.spec
-    ids = torch.tensor([0, 9, 30, 11, *[spec.mask_id] * 6, *engine._codec.closing])
+    spec = engine.core.model.spec
+    ids = torch.tensor([0, 9, 30, 11, *[spec.mask_id] * 6, *engine.core.codec.closing])
     generated, is_prompt = ids == spec.mask_id, torch.arange(len(ids)) < 4
     is_prompt[0] = spec.frame is None
 
     def where(_):
         return {"all": True, "generated": generated, "masked": ids == spec.mask_id}[positions]
 
-    with hooked(engine._model.blocks, SAES, PACK, STEER, lambda: weights[step], where):
+    with hooked(engine.core.model.blocks, SAES, PACK, STEER, lambda: weights[step], where):
         for step in range(6):
             count = [0, 1, 1, 1, 1, 2][step] if family == "dream" else 1
             both = torch.stack([ids, ids.masked_fill(is_prompt, spec.mask_id)])
@@ -110,8 +110,8 @@ def test_steered_generation_equals_a_plain_loop_with_hooks(
 def test_each_forward_pass_takes_its_own_steps_strength(tiny_engine, family, monkeypatch):
     """Steps that reveal nothing are skipped, and noise removal takes the last step's α."""
     engine, seen = tiny_engine(family), []
-    call = engine._call({"sports": 1}, list(range(1, 21)), 0, PACK, {"length": 8, "steps": 20})
-    run = engine._denoiser(call, [call.task(Request([5]), 0)])
+    call = engine.core.call({"sports": 1}, list(range(1, 21)), 0, PACK, {"length": 8, "steps": 20})
+    run = engine.core.denoiser(call, [call.task(Request([5]), 0)])
     moves = run.plans[0].moves
     moves[-1] = moves[-1]._replace(step=20)
     edit = run.steering._edit
@@ -122,7 +122,7 @@ def test_each_forward_pass_takes_its_own_steps_strength(tiny_engine, family, mon
 
     monkeypatch.setattr(run.steering, "_edit", spy)
     monkeypatch.setattr(step_module.tokens, "reveal_probability", lambda _, rate: rate * 0)
-    assert engine._model.spec.mask_id not in run.finish()[0]
+    assert engine.core.model.spec.mask_id not in run.finish()[0]
     assert seen == [min(move.step + 1, 20) for move in moves for _ in LAYERS]
     assert len(moves) <= 8 if family == "mdlm" else len(moves) == 21
 
@@ -136,7 +136,9 @@ def test_no_hook_is_registered(tiny_engine, monkeypatch):
     engine = tiny_engine("roberta")
     for _ in engine.stream("a", steer=STEER, pack=PACK, length=3):
         assert not nn.modules.module._has_any_global_hook()
-        assert not any(m._forward_hooks or m._forward_pre_hooks for m in engine._model.modules())
+        assert not any(
+            m._forward_hooks or m._forward_pre_hooks for m in engine.core.model.modules()
+        )
 
 
 @each_setting
@@ -146,7 +148,7 @@ def test_a_row_gets_what_it_would_get_alone(tiny_engine, family, settings, monke
     assert engine.generate(requests, pack=PACK, **settings) == alone
     monkeypatch.setattr(step_module, "LOGITS_AT_ONCE", 500)
     assert engine.generate(requests[::-1], pack=PACK, batch_size=3, **settings) == alone[::-1]
-    assert not {t for sample in alone for t in sample.tokens} & {*engine._model.spec.barred_ids}
+    assert not {t for sample in alone for t in sample.tokens} & {*engine.core.model.spec.barred_ids}
 
 
 @each_setting
@@ -163,7 +165,7 @@ def test_zero_strength_is_unsteered_and_more_is_not(tiny_engine, family, setting
 def test_lengths_and_steps_need_not_divide(tiny_engine, family, length, steps, block):
     engine = tiny_engine(family)
     frames = list(engine.stream([5], length=length, steps=steps, block=block, lookahead=1))
-    left = [frame[0].tokens.count(engine._model.spec.mask_id) for frame in frames]
+    left = [frame[0].tokens.count(engine.core.model.spec.mask_id) for frame in frames]
     assert len(frames) <= steps and len(frames[-1][0].tokens) == length
     assert left == sorted(set(left), reverse=True) and left[-1] == 0
 
@@ -233,7 +235,7 @@ def test_an_overflow_is_an_error_and_never_text(tiny, family, layer, positions):
 @each_setting
 def test_weights_that_are_not_finite_are_an_error(tiny, family, settings):
     engine = Engine.load(tiny[family], device="cpu")
-    engine._model.embedding[5] = torch.nan
+    engine.core.model.embedding[5] = torch.nan
     with pytest.raises(NumericError, match="Check the model's weights"):
         engine.generate([[6], [5, 7]], length=6, **settings)
     with pytest.raises(NumericError):

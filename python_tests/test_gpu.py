@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 each_dtype = pytest.mark.parametrize("dtype", op.DTYPES.values(), ids=op.DTYPES)
 PACK = random_pack()
 
-# Between them these reach every kernel, with and without clusters (csrc/cuda/geometry.h).
+# Between them these reach every kernel, with and without clusters (csrc/steer/cuda/geometry.h).
 CASES = {
     "few wide tokens": {"shape": (1, 70, 4096), "selected": 120},
     "one long row": {"shape": (1, 1024, 768), "selected": 120},
@@ -107,7 +107,7 @@ def test_strength_5_then_0_then_none(tiny, family, graphs):
         for steer in ({"sports": 5}, {"sports": 0}, None, {"sports": 5})
     )
     assert again == strong != zero == plain
-    assert not graphs or len(engine._graphs._recordings) == 2  # steered, and not
+    assert not graphs or len(engine.core.graphs._recordings) == 2  # steered, and not
 
 
 @pytest.mark.parametrize("graphs", [False, True])

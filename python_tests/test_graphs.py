@@ -72,7 +72,8 @@ def with_graphs(engine, capture=lambda step, device: step):
         return capture(step, device)
 
     static = copy.copy(engine)
-    static._graphs, static.captures = GraphCache(counted), 0
+    static.core = copy.copy(engine.core)
+    static.core.graphs, static.captures = GraphCache(counted), 0
     return static
 
 
@@ -144,7 +145,7 @@ def test_the_cache_keeps_only_the_most_recently_used(tiny_engine):
     static = with_graphs(tiny_engine("llada"))
     for top_k in [*range(1, MAX_GRAPHS + 1), 1, 50, 1]:
         static.generate("a", length=2, steps=1, top_k=top_k)
-    assert (static.captures, len(static._graphs._recordings)) == (MAX_GRAPHS + 1, MAX_GRAPHS)
+    assert (static.captures, len(static.core.graphs._recordings)) == (MAX_GRAPHS + 1, MAX_GRAPHS)
     static.generate("a", length=2, steps=1, top_k=2)
     assert static.captures == MAX_GRAPHS + 2
 

@@ -11,9 +11,10 @@ import torch
 from support import random_pack
 from test_cli import run
 
-from dlmengine import Engine, Request
-from dlmengine.engine.jobs import Inputs, Job, Ledger, Rank
-from dlmengine.engine.jobs import job as job_module
+from dlmengine import Request
+from dlmengine.engine.core import Core
+from dlmengine.jobs import Inputs, Job, Ledger, Rank
+from dlmengine.jobs import job as job_module
 
 PROMPTS = [f"{'a' * (i * 7 % 10)} {i}" for i in range(12)]
 OUT = Path("out.jsonl")
@@ -36,14 +37,14 @@ def batches(monkeypatch):
     class Batches(list):
         before = staticmethod(lambda tasks: None)
 
-    seen, real = Batches(), Engine._run
+    seen, real = Batches(), Core.run
 
     def recording(engine, call, tasks):
         seen.before(tasks)
         seen.append(tasks)
         return real(engine, call, tasks)
 
-    monkeypatch.setattr(Engine, "_run", recording)
+    monkeypatch.setattr(Core, "run", recording)
     return seen
 
 
@@ -257,7 +258,7 @@ def test_memory_does_not_grow_with_the_input(tiny_engine, tmp_path, monkeypatch)
         source.write_text((json.dumps({"prompt": [5, 6], "note": "x" * 2000}) + "\n") * count)
         tracemalloc.start()
         with closing(Inputs.read(str(source))) as inputs, closing(Ledger(output, Rank())) as ledger:
-            Job(engine, engine._call(keywords={"length": 1}), inputs).write(ledger)
+            Job(engine, engine.core.call(keywords={"length": 1}), inputs).write(ledger)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert len(written(output)) == count

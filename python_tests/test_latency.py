@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 from dlmengine.backbones.base import noise_level
 from dlmengine.cli import app
 from dlmengine.errors import InputError, NumericError
-from dlmengine.evaluate.latency import hooks, run
-from dlmengine.evaluate.latency.memory import peak_bytes
-from dlmengine.evaluate.latency.subject import load_subject
-from dlmengine.evaluate.latency.timing import ratio, turn_order
-from dlmengine.evaluate.latency.workload import HOOKS, OURS, PUBLISHED, Workload
+from dlmengine.latency import hooks, run
+from dlmengine.latency.memory import peak_bytes
+from dlmengine.latency.subject import load_subject
+from dlmengine.latency.timing import ratio, turn_order
+from dlmengine.latency.workload import HOOKS, OURS, PUBLISHED, Workload
 
 CPU, STEER = torch.device("cpu"), list(hooks.ATTRIBUTES)
 
@@ -50,7 +50,7 @@ def test_hooks_write_the_tokens_that_the_engine_does(subject, family):
 
     linear = Workload(replace(own, pack=replace(own.pack, gate="linear")), 3, length=8, steps=8)
     assert work.method("vector").run(5).tokens == linear.method("fused").run(5).tokens
-    assert not any(block._forward_hooks for block in own.engine._model.blocks)
+    assert not any(block._forward_hooks for block in own.engine.core.model.blocks)
 
 
 @pytest.mark.parametrize("family", ["mdlm", "llada"])
@@ -137,7 +137,7 @@ def test_a_baseline_with_other_weights_is_caught(subject):
     own = subject("mdlm")
     if own.plain is own.engine:
         pytest.skip("nothing is packed on this CPU, so there is one copy of the weights")
-    assert not own.plain._model.head.onednn
+    assert not own.plain.core.model.head.onednn
     other = load_subject(str(DATA / "mdlm"), device="cpu", random_weights=True)
     with pytest.raises(NumericError, match="other logits"):
         _ = replace(own, load_plain=other.load_plain).plain

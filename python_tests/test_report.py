@@ -75,7 +75,7 @@ def finished(tiny_engine, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Judge, "__call__", count_letters)
         patch.setattr(Panel, "perplexity", lambda _, texts: [90 / len(set(t)) for t in texts])
-        settings = fit_settings(engine._recipe, engine._model.spec, changes, quick=True)
+        settings = fit_settings(engine.core.recipe, engine.core.model.spec, changes, quick=True)
         pack = pipeline.fit(engine, settings, run)
         plan = {"targets": [POLES[0], POLES[3]], "samples": 4, "strengths": [1, 4], **generating}
         plan["methods"] = ["uniform", "adaptive", "contrastive", "prompt"]

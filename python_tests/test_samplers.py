@@ -41,7 +41,7 @@ SAMPLES = 3000
 
 def denoiser(engine, ids, count, steps, **keywords):
     rows = [Row(ids, seed, steps) for seed in range(count)]
-    return Denoiser(engine._model, engine._sampling.updated(keywords), rows, None)
+    return Denoiser(engine.core.model, engine.core.sampling.updated(keywords), rows, None)
 
 
 def after_one_move(engine, ids, count, steps, move=None, **keywords):
@@ -69,7 +69,7 @@ def assert_follows(outcomes, law):
 
 def real_logits(engine, ids):
     """In float64, for the token at each position, with the mask barred."""
-    spec = engine._model.spec
+    spec = engine.core.model.spec
     logits = engine.logits([ids])[0].double().roll(spec.shift, 0)
     return logits.index_fill(1, torch.tensor(spec.barred_ids), -torch.inf)
 
@@ -106,13 +106,13 @@ def test_trajectories_match_token_for_token(tmp_path, family, case):
 @pytest.mark.parametrize("family", ["mdlm", "sedd"])
 def test_transition_laws_match_the_oracle(tiny_engine, family, step):
     engine, expected = tiny_engine(family), load_file(DATA / family / "expected.safetensors")
-    ids, t, mask = expected["input_ids"], expected[f"{step}.t"], engine._model.spec.mask_id
+    ids, t, mask = expected["input_ids"], expected[f"{step}.t"], engine.core.model.spec.mask_id
     logits = engine.logits(ids, sigma=noise_level(t))[ids == mask]
     logits[:, mask] = -torch.inf
     reveal = (expected[f"{step}.dt"] / t).double().expand(len(logits))
     if family == "sedd":
         reveal = tokens.reveal_probability(logits, reveal)
-    weights = tokens.choices(logits, engine._sampling, may_sync=True).weights
+    weights = tokens.choices(logits, engine.core.sampling, may_sync=True).weights
     law = reveal[:, None] * weights / weights.sum(1, keepdim=True)
     law[:, mask] = 1 - reveal
     assert_close(law.float(), expected[f"{step}.probs"][ids == mask], atol=5e-5, rtol=5e-5)
@@ -148,7 +148,7 @@ def test_sedds_grid_runs_from_one_to_epsilon(tiny_engine):
 @pytest.mark.parametrize(("family", "last_time"), [("mdlm", 1e-5), ("dream", 0)])
 def test_ancestral_masks_survive_to_time_t_with_probability_t(tiny_engine, family, last_time):
     engine = tiny_engine(family)
-    spec, sampling = engine._model.spec, engine._sampling.updated({"sampler": "ancestral"})
+    spec, sampling = engine.core.model.spec, engine.core.sampling.updated({"sampler": "ancestral"})
     steps = Counter()
     for seed in range(10):
         plan = plan_row(Row([spec.mask_id] * 100_000, seed, 7), sampling, spec)
@@ -191,7 +191,7 @@ def test_ancestral_samples_follow_the_chain_of_conditionals(tiny_engine):
 def test_the_first_reveal_follows_the_orders_law(tiny_engine, family, order, filters):
     """Of two masks, the more confident is revealed, or the left one on a tie."""
     engine = tiny_engine(family)
-    mask = engine._model.spec.mask_id
+    mask = engine.core.model.spec.mask_id
     ids = [0, 21, mask, 40, mask, 2]
     logits = real_logits(engine, ids)[[2, 4]]
     p = filtered(logits, 1.5, **filters)
@@ -235,14 +235,14 @@ def test_an_empty_canvas_is_one_tie(tiny_engine, family):
     for length in (5, 23, 60):
         settings = {"sampler": "confidence", "order": "entropy", "length": length, "steps": length}
         first, *_ = next(engine.stream([[], [5, 6]], **settings))
-        assert first.tokens.index(engine._model.spec.mask_id) == 1
+        assert first.tokens.index(engine.core.model.spec.mask_id) == 1
 
 
 @pytest.mark.parametrize("may_sync", [True, False])
 @pytest.mark.parametrize("top_p", [None, 0.05, 0.7])
 @pytest.mark.parametrize("top_k", [None, 1, 5, 1000])
 def test_filters_keep_what_dreams_keep(tiny_engine, top_k, top_p, may_sync):
-    sampling = tiny_engine("dream")._sampling.updated({"top_k": top_k, "top_p": top_p})
+    sampling = tiny_engine("dream").core.sampling.updated({"top_k": top_k, "top_p": top_p})
     logits = torch.randn(6, 200, generator=torch.Generator().manual_seed(0)) * 2
     for each in (logits, logits.round(), logits.clamp(max=0)):  # with no, some and many ties
         weights, ids = tokens.choices(each, sampling, may_sync)
@@ -255,7 +255,7 @@ def test_filters_keep_what_dreams_keep(tiny_engine, top_k, top_p, may_sync):
 def test_tokens_too_rare_for_float32_can_be_drawn(tiny_engine):
     logits = torch.tensor([[0, math.log(1e-9), 0]]).expand(3, 3)
     luck = 0.5 + torch.tensor([-1e-9, 0, 1e-9], dtype=torch.float64)
-    drawn, _ = tokens.draw(logits, luck, None, tiny_engine("mdlm")._sampling, may_sync=True)
+    drawn, _ = tokens.draw(logits, luck, None, tiny_engine("mdlm").core.sampling, may_sync=True)
     assert drawn.tolist() == [0, 1, 2]
 
 

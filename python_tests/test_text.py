@@ -17,7 +17,7 @@ def test_gaps_are_filled_and_the_rest_is_kept(tiny_engine, family):
     a, b, c, d, e = (engine.tokenizer.decode([token]) for token in sample.tokens)
     assert sample.text == f"{a}one{b}{c}{d} two{e}."
 
-    codec, mask = engine._codec, [engine._model.spec.mask_id]
+    codec, mask = engine.core.codec, [engine.core.model.spec.mask_id]
     ids = mask + codec.ids("one") + mask * 3 + codec.ids(" two") + mask + codec.ids(".")
     assert engine.generate(Request(ids, seed=0), steps=3, ban_eos=True)[0].tokens == sample.tokens
 
@@ -53,7 +53,7 @@ def test_an_instruct_checkpoint_chats_by_default(tiny_engine, tmp_path, family, 
 
 def test_text_is_cut_at_the_end_token_and_tokens_are_whole(tiny_engine):
     engine = tiny_engine("mdlm")
-    [end] = engine._model.spec.end_ids
+    [end] = engine.core.model.spec.end_ids
     samples = engine.generate(["ab"] * 30, length=20, steps=2, temperature=50, seed=0)
     assert any(end in sample.tokens[:-1] for sample in samples)
     for sample in samples:
@@ -63,17 +63,17 @@ def test_text_is_cut_at_the_end_token_and_tokens_are_whole(tiny_engine):
 
 def test_the_end_of_a_turn_cuts_too(tmp_path):
     folder = add_tokenizer(copy_checkpoint(DATA / "llada", tmp_path / "llada", eot_token_id=94))
-    codec = Engine.load(folder, device="cpu")._codec
+    codec = Engine.load(folder, device="cpu").core.codec
     assert codec.decode("a", False, 1, [*codec.ids("abc"), 94, *codec.ids("de")]) == "abc"
 
 
 def test_an_unconditional_document_may_open_with_the_end_token(tiny_engine):
-    codec = tiny_engine("mdlm")._codec
+    codec = tiny_engine("mdlm").core.codec
     assert codec.decode("", False, 0, [63, *codec.ids("ab"), 63, *codec.ids("c")]) == "ab"
 
 
 @pytest.mark.parametrize("family", MODELS)
 def test_the_default_length_fits_the_room_that_is_left(tiny_engine, family):
     engine = tiny_engine(family)
-    room = engine._model.spec.max_length - 2 * len(engine._codec.closing)
+    room = engine.core.model.spec.max_length - 2 * len(engine.core.codec.closing)
     assert len(engine.generate("a" * (room - 5), steps=2)[0].tokens) == 5

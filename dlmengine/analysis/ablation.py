@@ -39,7 +39,7 @@ def ablate(
     saes, whole = run.saes(), Pack.load(run.needed("pack"))
     planned, conditions = [], [Condition(whole, {}, label="unsteered")]
     for pole, strength in strengths.items():
-        name = whole._find(pole)[0]
+        name = whole.find(pole)[0]
         contrast, poles = run.contrast(name), {name: run.settings.attributes[name].poles}
         packs: dict[str, Pack] = {}  # cuts that keep the same features share their samples
         for layers, count in cuts:

@@ -23,7 +23,7 @@ def logit_lens(engine: Engine, trajectories: Iterable[Trajectory]) -> Array:
     The whole head reads each block, with the noise level if it takes one: the paper's conditioned
     lens. A look with no masks, such as the last, gives NaN.
     """
-    hits, totals = zip(*(_agreement(engine._model, one) for one in trajectories), strict=True)
+    hits, totals = zip(*(_agreement(engine.core.model, one) for one in trajectories), strict=True)
     return (torch.stack(hits).sum(0) / torch.stack(totals).sum(0)).numpy()
 
 

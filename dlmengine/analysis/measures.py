@@ -102,7 +102,7 @@ def _words(run: Run, engine: Engine, pack: Pack, samples: int) -> list[dict[str,
 
 def _lens(run: Run, engine: Engine, pack: Pack, samples: int) -> list[list[float | None]]:
     settings, prompts = run.settings, run.settings.prompts
-    call = engine._call(seed=row_seed(settings.seed, LENS_SEED), keywords=settings.sampling)
+    call = engine.core.call(seed=row_seed(settings.seed, LENS_SEED), keywords=settings.sampling)
     tasks = [call.task(Request(prompts[i % len(prompts)]), i) for i in range(samples)]
 
     def generated() -> Iterator[Trajectory]:

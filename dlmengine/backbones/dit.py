@@ -9,17 +9,10 @@ from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.layers import (
-    Attention,
-    Context,
-    Linear,
-    frequencies,
-    key_mask,
-    pick,
-    rotation,
-)
+from dlmengine.backbones.layers import Attention, Context, frequencies, key_mask, pick, rotation
 from dlmengine.backbones.weights import Weights
 from dlmengine.errors import validate
+from dlmengine.layers.linear import Linear
 
 TIME_FEATURES = 256
 MODULATIONS = 6  # a block's: shift, scale and gate, for attention and then for the MLP

@@ -1,14 +1,14 @@
 """The pieces that the backbones are built from."""
 
-import platform
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dlmengine.errors import LoadError
+from dlmengine.layers.linear import Linear
 
 
 class Context(NamedTuple):
@@ -47,48 +47,6 @@ def rotate(x: Tensor, turn: Tensor) -> Tensor:
     """Turn channel i of x [B, L, heads, D] with channel i + D/2, in float32."""
     swapped = x.roll(x.shape[-1] // 2, -1)
     return (x * turn[:, :, :1]).addcmul_(swapped, turn[:, :, 1:]).to(x.dtype)
-
-
-def onednn_serves(weight: Tensor) -> bool:
-    """oneDNN's own layout is faster than `F.linear` on x86, where it has kernels for the dtype."""
-    if weight.device.type != "cpu" or platform.machine() not in ("x86_64", "AMD64"):
-        return False
-    if not torch.backends.mkldnn.is_available():
-        return False
-    is_bfloat16 = weight.dtype == torch.bfloat16
-    return weight.dtype == torch.float32 or (
-        is_bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
-
-
-class Linear(nn.Module):
-    """A linear map, with an optional GELU after it.
-
-    `tuned=False` keeps to `F.linear`, for baselines. A `shared` weight is not repacked, since that
-    would hold it twice.
-    """
-
-    def __init__(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        tuned: bool,
-        gelu: Literal["none", "tanh"] | None = None,
-        shared: bool = False,
-    ) -> None:
-        super().__init__()
-        self.onednn = tuned and onednn_serves(weight)
-        if self.onednn and not shared:
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, 128)
-        self.weight, self.bias, self.gelu = weight, bias, gelu
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.onednn:
-            after = "gelu" if self.gelu else "none"
-            linear = torch.ops.mkldnn._linear_pointwise.default
-            return linear(x, self.weight, self.bias, after, [], self.gelu or "")
-        y = F.linear(x, self.weight, self.bias)
-        return F.gelu(y, approximate=self.gelu) if self.gelu else y
 
 
 class Attention(nn.Module):

@@ -7,9 +7,10 @@ from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.layers import Context, Linear, key_mask, pick
+from dlmengine.backbones.layers import Context, key_mask, pick
 from dlmengine.backbones.weights import Weights
 from dlmengine.errors import validate
+from dlmengine.layers.linear import Linear
 
 UNKNOWN_ID = 3
 

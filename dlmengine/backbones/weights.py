@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dlmengine.backbones.checkpoint import Checkpoint
-from dlmengine.backbones.layers import Attention, Linear, onednn_serves
+from dlmengine.backbones.layers import Attention
+from dlmengine.layers.linear import Linear, onednn_serves
 
 
 class Weights:

@@ -36,7 +36,7 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
 ) -> None:
     """Time steered generation against unsteered generation and against forward hooks."""
-    from dlmengine.evaluate.latency import run
+    from dlmengine.latency import run
 
     report = run.bench(
         method or (),

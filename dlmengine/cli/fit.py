@@ -74,7 +74,7 @@ def fit(
     from dlmengine.fit.settings import fit_settings
 
     engine = Engine.load(model, device=device, dtype=dtype, revision=revision)
-    settings = fit_settings(engine._recipe, engine._model.spec, changes, quick)
+    settings = fit_settings(engine.core.recipe, engine.core.model.spec, changes, quick)
     pack = pipeline.fit(engine, settings, out)
 
     print_table(

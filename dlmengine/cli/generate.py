@@ -107,9 +107,9 @@ def generate(
 
     from dlmengine.cli.watch import watching
     from dlmengine.engine import Engine
-    from dlmengine.engine.jobs import Inputs, Job, Ledger, Rank
-    from dlmengine.engine.jobs.job import count_rows
-    from dlmengine.engine.jobs.spelling import parse_schedule, parse_steer
+    from dlmengine.jobs import Inputs, Job, Ledger, Rank
+    from dlmengine.jobs.job import count_rows
+    from dlmengine.jobs.spelling import parse_schedule, parse_steer
     from dlmengine.samplers import Sampling
     from dlmengine.steering import Pack
     from dlmengine.steering.schedule import resolve
@@ -131,7 +131,7 @@ def generate(
         ledger = output and stack.enter_context(closing(Ledger(output, rank, overwrite)))
         place = rank.device(device)
         engine = Engine.load(model, chosen, place, dtype, revision=revision, graphs=graphs)
-        call = engine._call(strengths, weights, seed, None, sampling)
+        call = engine.core.call(strengths, weights, seed, None, sampling)
         job = Job(engine, call, inputs, n, batch_size, watching(engine) if watch else None)
         if not ledger:
             job.emit(_print_json if as_json else lambda row: _print_text(row, total))

@@ -20,7 +20,7 @@ def info(
     It reads no weights. A --schedule is rated against each pole's measured sensitivity.
     """
     from dlmengine.engine.devices import choose_device
-    from dlmengine.engine.jobs.spelling import parse_schedule
+    from dlmengine.jobs.spelling import parse_schedule
     from dlmengine.steering import Pack, op
     from dlmengine.steering.schedule import resolve
 
@@ -117,7 +117,7 @@ def _print_measurements(pack: "Pack", pole: "Pole", given: "Schedule | None") ->
         schedules["yours"] = given[pole.name] if isinstance(given, dict) else given
     for name, schedule in schedules.items():
         (dose,) = resolve(pack, {pole.name: 1}, schedule)
-        sign = -1 if pack._find(pole.name)[1] else 1
+        sign = -1 if pack.find(pole.name)[1] else 1
         weights = stretch(sign * dose.alpha.mean(1), len(pole.sensitivity.gain))
         value, low, high = efficiency(weights.tolist(), pole.sensitivity)
         say(f"  {name + ':':<9} cos θ = {value:.2f}, 95% interval {low:.2f} to {high:.2f}")

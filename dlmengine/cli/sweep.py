@@ -64,7 +64,7 @@ def sweep(
     else:
         engine = Engine.load(model, source, device, dtype)
     if engine.pack is None:
-        raise InputError(engine._call().no_pack)
+        raise InputError(engine.core.call().no_pack)
     settings = sweep_settings(engine, engine.pack, changes)
     _print(sweep(engine, engine.pack, settings, out or Path("sweep")))
 

@@ -11,8 +11,8 @@ from dlmengine.cli.output import printable
 
 if TYPE_CHECKING:
     from dlmengine.engine import Engine, Sample
-    from dlmengine.engine.jobs.job import Run
     from dlmengine.engine.tasks import Call, Task
+    from dlmengine.jobs.job import Run
 
 
 def watching(engine: "Engine") -> "Run":
@@ -22,11 +22,11 @@ def watching(engine: "Engine") -> "Run":
     def run(call: "Call", tasks: Sequence["Task"]) -> list["Sample"]:
         samples: list[Sample] = []
         if not console.is_interactive:
-            for samples in engine._frames(call, tasks):
+            for samples in engine.core.frames(call, tasks):
                 console.print(_frame(samples), soft_wrap=True)
             return samples
         with Live(console=console, transient=True, auto_refresh=False) as live:
-            for samples in engine._frames(call, tasks):
+            for samples in engine.core.frames(call, tasks):
                 live.update(_frame(samples), refresh=True)
         return samples
 

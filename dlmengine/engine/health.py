@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from dlmengine.engine.engine import Engine
+from dlmengine.engine.engine import Engine, random_engine
 from dlmengine.engine.recipe import load_recipe
 from dlmengine.errors import BuildError
 from dlmengine.sae import SAE
@@ -43,9 +43,9 @@ def _check_cpu_kernel(kernel: str, dtype: torch.dtype) -> None:
 def check_replay(device: torch.device, capture: Capture = capture_cuda_graph) -> None:
     """Replay must give the eager loop's tokens, also when a graph is reused with other data."""
     # In float32, so that a different choice of kernels does not tip a draw.
-    eager = Engine._random(load_recipe("mdlm").config | TINY_MDLM, device, torch.float32)
-    replayed = Engine(eager._model, eager._identity, None)
-    replayed._graphs = GraphCache(capture)
+    eager = random_engine(load_recipe("mdlm").config | TINY_MDLM, device, torch.float32)
+    replayed = Engine(eager.core.model, eager.core.identity, None)
+    replayed.core.graphs = GraphCache(capture)
 
     w_enc, w_dec = torch.randn(2, 8, WIDTH, generator=torch.Generator().manual_seed(0)) / 8
     sae = SAE(w_enc, torch.zeros(8), w_dec, torch.zeros(WIDTH))

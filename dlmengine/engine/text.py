@@ -120,10 +120,10 @@ class Codec:
             tail = list(dropwhile(ends.__contains__, tail))
         tail = list(takewhile(lambda token: token not in ends, tail))
         if chat and isinstance(prompt, str):
-            return f"{prompt}\n{self._text(tail)}"
-        return self._text(head + tail)
+            return f"{prompt}\n{self.text(tail)}"
+        return self.text(head + tail)
 
-    def _text(self, ids: list[int]) -> str:
+    def text(self, ids: list[int]) -> str:
         pieces: list[list[int]] = [[]]
         for token in ids:
             if token == self.spec.mask_id:

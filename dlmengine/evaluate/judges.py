@@ -10,9 +10,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from dlmengine.backbones.layers import Linear
+from dlmengine.batching import like_lengths
 from dlmengine.errors import InputError
 from dlmengine.files import reading
+from dlmengine.layers.linear import Linear
 from dlmengine.steering.records import JudgeSpec
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -43,11 +44,8 @@ class HubModel:
         """Indices into `texts`, with their right-padded ids and attention mask."""
         most = min(most_tokens, self.tokenizer.model_max_length)
         rows = self.tokenizer(list(texts), truncation=True, max_length=most)["input_ids"]
-        order = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
-        while order:
-            width = len(rows[order[0]])
-            count = max(TOKENS_AT_ONCE // width, 1)
-            chosen, order = order[:count], order[count:]
+        for chosen in like_lengths([len(row) for row in rows], TOKENS_AT_ONCE):
+            width = len(rows[chosen[0]])
             pad = self.tokenizer.pad_token_id or 0
             ids = torch.tensor([rows[i] + [pad] * (width - len(rows[i])) for i in chosen])
             mask = torch.arange(width) < torch.tensor([[len(rows[i])] for i in chosen])

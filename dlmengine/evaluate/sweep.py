@@ -87,12 +87,12 @@ class _Planned(NamedTuple):
 
 def sweep_settings(engine: Engine, pack: Pack, changes: dict[str, Any]) -> SweepSettings:
     """The recipe's [sweep] table with `changes`. Other attributes go toward their first pole."""
-    preferred = engine._recipe.sweep["targets"]
+    preferred = engine.core.recipe.sweep["targets"]
     targets = [
         next((pole.name for pole in a.poles if pole.name in preferred), a.poles[0].name)
         for a in pack.attributes.values()
     ]
-    values = engine._recipe.sweep | {"targets": targets} | changes
+    values = engine.core.recipe.sweep | {"targets": targets} | changes
     return validate(SweepSettings, values, "Sweep", InputError)
 
 
@@ -111,7 +111,7 @@ def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Tab
         best: dict[tuple[str, ...], list[Point]] = {}
         for (method, targets, strength, _), scored in zip(plan, results, strict=True):
             summary = summarize(scored, targets)
-            steered = {pack._find(pole)[0] for pole in targets}
+            steered = {pack.find(pole)[0] for pole in targets}
             others = [
                 a.poles[0].name for n, a in pack.attributes.items() if n not in steered and a.judge
             ]
@@ -131,7 +131,7 @@ def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Tab
 
         judges = {name: str(judge.spec) for name, judge in panel.judges.items()}
         table = Table(
-            model=engine._identity.id,
+            model=engine.core.identity.id,
             dtype=str(engine.dtype).removeprefix("torch."),
             edits=edit_digests(pack),
             settings=settings,
@@ -161,7 +161,7 @@ def _plan(pack: Pack, settings: SweepSettings) -> Iterator[_Planned]:
             raise InputError(f"{len(targets)} attributes have too many combinations: name some.")
         sets = [list(c) for n in range(len(targets)) for c in combinations(targets, n + 1)]
     for poles in sets:
-        attributes = [pack._find(pole)[0] for pole in poles]
+        attributes = [pack.find(pole)[0] for pole in poles]
         if len(set(attributes)) < len(poles):
             raise InputError(f"{'+'.join(poles)} steers one attribute twice.")
         for name in attributes:
@@ -212,7 +212,7 @@ def _ladder(pack: Pack, dense: Pack | None, schedule: str, poles: Sequence[str])
     mode = schedule.removesuffix("+e")
     measured: dict[str, Pole] = {}
     for name in poles:
-        attribute, side = pack._find(name)
+        attribute, side = pack.find(name)
         measured[attribute] = pack.attributes[attribute].poles[side]
     advised = np.array([recommended(pole, mode) for pole in measured.values()])
     if dense:

@@ -48,12 +48,12 @@ class Trials:
     def run(self, conditions: Sequence[Condition], samples: int, title: str) -> list[list[Scored]]:
         packs = list(dict.fromkeys(condition.pack for condition in conditions))
         calls = {
-            p: self.engine._call(seed=self.seed, pack=p, keywords=self.sampling) for p in packs
+            p: self.engine.core.call(seed=self.seed, pack=p, keywords=self.sampling) for p in packs
         }
         edits = {pack: edit_digests(pack) for pack in packs}
         judges = [(j.spec.model_dump(), j.head) for j in self.panel.judges.values()]
         sampling = calls[packs[0]].sampling.model_dump(exclude_defaults=True)
-        shared = digest([self.engine._identity.fingerprint, sampling, judges])
+        shared = digest([self.engine.core.identity.fingerprint, sampling, judges])
 
         keys: list[list[str]] = []
         waiting: dict[Pack, dict[str, tuple[Task, Condition]]] = {pack: {} for pack in packs}
@@ -79,11 +79,11 @@ class Trials:
 
     def _length_as_decoded(self, prefix: str) -> int:
         """A tokenizer may not give a text back letter for letter."""
-        codec = self.engine._codec
-        return len(codec._text(codec.ids(prefix.rstrip())))
+        codec = self.engine.core.codec
+        return len(codec.text(codec.ids(prefix.rstrip())))
 
     def _score(self, call: Call, batch: dict[str, tuple[Task, Condition]]) -> None:
-        samples = self.engine._run(call, [task for task, _ in batch.values()])
+        samples = self.engine.core.run(call, [task for task, _ in batch.values()])
         conditions = [condition for _, condition in batch.values()]
         texts = [
             (sample.text or "")[self._length_as_decoded(condition.prefix) :].lstrip()

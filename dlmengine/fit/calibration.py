@@ -88,7 +88,7 @@ def calibrate(
     found: dict[str, dict[str, Any]] = {
         pole: {"calibration": {}, "curves": {}, "warnings": []} for pole in poles
     }
-    first = {pole: FIRST_SHIFT * spread / shift_length(pack, pack._find(pole)[0]) for pole in poles}
+    first = {pole: FIRST_SHIFT * spread / shift_length(pack, pack.find(pole)[0]) for pole in poles}
     for schedule in ("uniform", "adaptive"):
         for pole, curve in _search(trials, pack, schedule, first, gates, samples).items():
             calibration, warnings = conclude(curve, gates)

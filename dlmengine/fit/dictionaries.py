@@ -37,7 +37,7 @@ def train_saes(
     plan = Training(
         settings.features, settings.k, steps, settings.learning_rate, settings.dead_after, precision
     )
-    fitting = BUFFER_BYTES // (4 * engine._model.spec.width * len(layers) * batch)
+    fitting = BUFFER_BYTES // (4 * engine.core.model.spec.width * len(layers) * batch)
     batches = max(min(BUFFER_BATCHES, fitting, steps // settings.reuse), 1)
     per_buffer = batches * settings.reuse
 
@@ -89,13 +89,13 @@ def _fill(
 ) -> dict[int, Tensor]:
     """`size` states at each layer, from texts drawn at random."""
     rng = random.Random(settings.seed + first_step)
-    framing = len(engine._codec.opening + engine._codec.closing)
+    framing = len(engine.core.codec.opening + engine.core.codec.closing)
     rows: list[Tensor] = []
     tokens = 0
     while tokens < size:
         rows += tokenized(engine, [rng.choice(texts)], settings.text_tokens)
         tokens += len(rows[-1]) - framing
-    width = engine._model.spec.width
+    width = engine.core.model.spec.width
     buffer = {layer: torch.empty(tokens, width, device=engine.device) for layer in layers}
     filled = 0
     for states in noised_states(engine, rows, None, layers, generator):
@@ -107,7 +107,7 @@ def _fill(
 
 def given_saes(engine: Engine, sources: Sequence[str]) -> dict[int, SAE]:
     """Open each "SOURCE", or "LAYER=SOURCE" where the file does not say its layer."""
-    spec, saes = engine._model.spec, {}
+    spec, saes = engine.core.model.spec, {}
     for given in sources:
         number, equals, rest = given.partition("=")
         is_placed = bool(equals) and number.isdecimal()

@@ -40,7 +40,7 @@ class Activity(NamedTuple):
 
 def trajectories(engine: Engine, call: Call, tasks: Sequence[Task], looks: int) -> list[Trajectory]:
     """Generate one batch. Look i precedes step ⌈i · steps / (looks - 1)⌉, as `stretch` divides."""
-    denoiser = engine._denoiser(call, tasks, eager=True)
+    denoiser = engine.core.denoiser(call, tasks, eager=True)
     seen: list[list[Tensor]] = [[] for _ in tasks]
     for shape in denoiser.shapes():
         view = denoiser.stepper.view(shape)
@@ -61,8 +61,8 @@ def track(
     engine: Engine, pack: Pack, settings: FitSettings
 ) -> tuple[list[Sample], dict[int, Activity]]:
     total, looks = settings.dynamics_samples, settings.blocks * LOOKS_PER_BLOCK + 1
-    call = engine._call(seed=row_seed(settings.seed, SEED_OFFSET), keywords=settings.sampling)
-    prompts, mask = settings.prompts, engine._model.spec.mask_id
+    call = engine.core.call(seed=row_seed(settings.seed, SEED_OFFSET), keywords=settings.sampling)
+    prompts, mask = settings.prompts, engine.core.model.spec.mask_id
     tasks = [call.task(Request(prompts[i % len(prompts)]), i) for i in range(total)]
     samples: list[Sample] = []
     sums = {n: torch.zeros(total * looks * 2, len(at.features)) for n, at in pack.layers.items()}

@@ -26,7 +26,7 @@ class Forecast(NamedTuple):
 
 def forecast(engine: Engine, settings: FitSettings, corpus: Corpus, layers: list[int]) -> Forecast:
     """Count every stage's work in passes of one token through one block, and time some of those."""
-    spec = engine._model.spec
+    spec = engine.core.model.spec
     deepest, attributes = max(layers) + 1, len(corpus.attributes)
     encoder = len(layers) * settings.features / (12 * spec.width)  # a block has about 12 d² weights
 
@@ -41,7 +41,7 @@ def forecast(engine: Engine, settings: FitSettings, corpus: Corpus, layers: list
             )
             work += len(part) * mean * len(MASK_RATES) * (deepest + 2 * encoder)
 
-    call = engine._call(seed=0, keywords=settings.sampling)
+    call = engine.core.call(seed=0, keywords=settings.sampling)
     moves = plan_row(call.task(Request(settings.prompts[0]), 0).row, call.sampling, spec).moves
     poles = len(settings.measured_poles or ()) or 2 * attributes
     samples = 1.5 * settings.dynamics_samples
@@ -58,7 +58,7 @@ def forecast(engine: Engine, settings: FitSettings, corpus: Corpus, layers: list
 
 
 def _seconds_per_pass(engine: Engine) -> float:
-    spec = engine._model.spec
+    spec = engine.core.model.spec
     length, blocks = min(64, spec.max_length), min(4, spec.depth)
     rows = [torch.full((length,), spec.mask_id)] * (TIMED_TOKENS // length)
     best = float("inf")

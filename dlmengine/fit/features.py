@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dlmengine.backbones.layers import Linear
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError
 from dlmengine.fit.baselines import directions
@@ -19,6 +18,7 @@ from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import noised_states, text_means, tokenized
 from dlmengine.fit.statistics import Moments, cohens_d, significant_features
 from dlmengine.fit.words import promotes_any
+from dlmengine.layers.linear import Linear
 from dlmengine.progress import progress
 from dlmengine.sae import SAE
 from dlmengine.sae.model import normalize
@@ -42,7 +42,7 @@ def contrast(
     scratch: Path,
 ) -> Contrast:
     """Compare two poles' equally many texts, by ReLU activations at three mask rates."""
-    count, width = len(next(iter(texts.values()))), engine._model.spec.width
+    count, width = len(next(iter(texts.values()))), engine.core.model.spec.width
     encoders = {n: Linear(sae.w_enc, sae.b_enc, tuned=True) for n, sae in saes.items()}
     moments = {n: [[Moments() for _ in MASK_RATES] for _ in texts] for n in saes}
     pooled = {n: torch.zeros(2, count, width) for n in saes}

@@ -36,7 +36,7 @@ def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
     """Write out/pack.safetensors, redoing only the stages whose inputs have changed."""
     if engine.tokenizer is None:
         raise InputError("Fitting reads text, and this checkpoint has no tokenizer.")
-    call = engine._call(keywords=settings.sampling)
+    call = engine.core.call(keywords=settings.sampling)
     for prompt in settings.prompts:
         call.task(Request(prompt), 0)
     given = dictionaries.given_saes(engine, settings.saes)
@@ -51,7 +51,7 @@ def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
         poles = {name: attribute.poles for name, attribute in settings.attributes.items()}
         pack = assemble(saes, contrasts, poles, settings.features_per_pole, settings.gate)
         judged = {name: replace(a, **judges[name]) for name, a in pack.attributes.items()}
-        pack = replace(pack, attributes=judged, model=engine._identity, name=str(run.pack_path))
+        pack = replace(pack, attributes=judged, model=engine.core.identity, name=str(run.pack_path))
 
         panel = Panel(pack.attributes, engine.device)
         pack = _dynamics_stage(run, engine, pack, panel)
@@ -97,7 +97,7 @@ def _corpus_stage(run: Run, engine: Engine) -> None:
 def _announce(run: Run, engine: Engine, given_layers: list[int]) -> None:
     layers = given_layers or run.settings.layers
     if isinstance(layers, str):
-        layers = default_layers(engine._recipe, engine._model.spec)
+        layers = default_layers(engine.core.recipe, engine.core.model.spec)
     seconds, disk = estimate.forecast(engine, run.settings, run.corpus(), layers)
     duration = f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds / 60:.0f} minutes"
     logger.info("From the start, this takes roughly %s and %.1f GB of disk", duration, disk / 1e9)
@@ -135,7 +135,7 @@ def _sae_stages(run: Run, engine: Engine, given: dict[int, SAE]) -> dict[int, SA
     saes = given
     if not given:
         if settings.layers == "auto":
-            count = len(default_layers(engine._recipe, engine._model.spec))
+            count = len(default_layers(engine.core.recipe, engine.core.model.spec))
             layers = probing.best_layers(list(probe_stage(run, engine).values()), count)
             logger.info("The probes chose layers %s", layers)
         else:
@@ -182,7 +182,7 @@ def _dynamics_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
         write_tensors(folder / "curves.safetensors", curves, poles)
 
     poles = read_tensors(run.stage("dynamics", inputs, work) / "curves.safetensors")[1]
-    sampler = engine._call(keywords=settings.sampling).sampling.sampler
+    sampler = engine.core.call(keywords=settings.sampling).sampling.sampler
     return with_poles(pack, {pole: found | {"sampler": sampler} for pole, found in poles.items()})
 
 
@@ -211,7 +211,7 @@ def _sensitivity_stages(run: Run, engine: Engine, pack: Pack, panel: Panel) -> P
     for name in settings.measured_poles or pack.poles:
 
         def work(folder: Path, name: str = name) -> None:
-            attribute, side = pack._find(name)
+            attribute, side = pack.find(name)
             judge = panel.judges[attribute]
             measured, warnings = measure_sensitivity(
                 twins,

@@ -28,7 +28,7 @@ def accuracy_by_layer(
     engine: Engine, texts: Mapping[str, Sequence[str]], settings: FitSettings
 ) -> list[float]:
     """Each text is noised once, so that no text lies on both sides of a fold."""
-    spec = engine._model.spec
+    spec = engine.core.model.spec
     parts = [part[:TEXTS_PER_POLE] for part in texts.values()]
     labels = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     rows = tokenized(engine, [text for part in parts for text in part], settings.text_tokens)

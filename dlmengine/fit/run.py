@@ -49,7 +49,9 @@ class Run:
     @classmethod
     def start(cls, folder: Path, engine: Engine, settings: FitSettings) -> "Run":
         """Begin a fit. Nothing is written until a stage runs."""
-        manifest = Manifest(source=engine._source, model=engine._identity, settings=settings)
+        manifest = Manifest(
+            source=engine.core.source, model=engine.core.identity, settings=settings
+        )
         if (folder / MANIFEST).exists():
             earlier = cls.open(folder).manifest
             if not earlier.model.matches(manifest.model):

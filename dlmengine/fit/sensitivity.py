@@ -43,7 +43,7 @@ class Twins:
         seed: int,
     ) -> None:
         self.engine, self.prompts = engine, prompts
-        self.call = engine._call(seed=seed, pack=pack, keywords=sampling)
+        self.call = engine.core.call(seed=seed, pack=pack, keywords=sampling)
         self._done: dict[str, tuple[Sample, float]] = {}
 
     def run(
@@ -75,8 +75,12 @@ def generate_with_kl(
 
     The predictions are tempered but not filtered, as top-k would make the KL infinite.
     """
-    denoiser = engine._denoiser(call, tasks, eager=True)
-    model, steering, temperature = engine._model, denoiser.steering, call.sampling.temperature or 1
+    denoiser = engine.core.denoiser(call, tasks, eager=True)
+    model, steering, temperature = (
+        engine.core.model,
+        denoiser.steering,
+        call.sampling.temperature or 1,
+    )
     kl = torch.zeros(len(tasks), dtype=torch.float64, device=engine.device)
     for shape in denoiser.shapes():
         stepper = denoiser.stepper

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dlmengine.backbones.base import noise_level
+from dlmengine.batching import like_lengths
 from dlmengine.engine import Engine
 from dlmengine.engine.tasks import BATCH_TOKENS
 from dlmengine.errors import NumericError
@@ -22,11 +23,11 @@ class States(NamedTuple):
 
 
 def tokenized(engine: Engine, texts: Sequence[str], most_tokens: int) -> list[Tensor]:
-    return [torch.tensor(engine._codec.framed(text, most_tokens)) for text in texts]
+    return [torch.tensor(engine.core.codec.framed(text, most_tokens)) for text in texts]
 
 
 def masked(engine: Engine, ids: Tensor, rate: float, generator: torch.Generator) -> Tensor:
-    spec = engine._model.spec
+    spec = engine.core.model.spec
     hidden = torch.rand(len(ids), generator=generator) < rate
     if spec.frame is not None:
         hidden[[0, -1]] = False
@@ -38,17 +39,14 @@ def states_of(
     engine: Engine, rows: Sequence[Tensor], times: Sequence[float], layers: Collection[int]
 ) -> Iterator[States]:
     """Run rows of token ids, each at its own time (its mask rate), with like lengths together."""
-    spec, device = engine._model.spec, engine.device
+    spec, device = engine.core.model.spec, engine.device
     framing = int(spec.frame is not None)
-    waiting = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
-    while waiting:
-        count = max(BATCH_TOKENS[device.type] // len(rows[waiting[0]]), 1)
-        chosen, waiting = waiting[:count], waiting[count:]
+    for chosen in like_lengths([len(row) for row in rows], BATCH_TOKENS[device.type]):
         ids = pad_sequence([rows[i] for i in chosen], True, spec.pad_id).to(device)
         lengths = torch.tensor([len(rows[i]) for i in chosen], device=device)[:, None]
         sigma = noise_level(torch.tensor([times[i] for i in chosen], device=device))
         position = torch.arange(ids.shape[1], device=device)
-        found = engine._model.states(ids, position < lengths, sigma, layers)
+        found = engine.core.model.states(ids, position < lengths, sigma, layers)
         row, column = ((position >= framing) & (position < lengths - framing)).nonzero().T
         by_layer = {layer: x[row, column].float() for layer, x in found.items()}
         if not all(x.sum().isfinite() for x in by_layer.values()):

@@ -25,9 +25,9 @@ def promoted_words(engine: Engine, rows: Tensor, count: int = 8) -> list[list[st
     """
     if engine.tokenizer is None:
         raise InputError("Words need a tokenizer, and this checkpoint has none.")
-    model, codec, last = engine._model, engine._codec, engine._model.spec.depth - 1
+    model, codec, last = engine.core.model, engine.core.codec, engine.core.model.spec.depth - 1
     masks = [model.spec.mask_id] * MASKS_AVERAGED
-    inputs = engine._inputs([codec.opening + masks + codec.closing], None, None)
+    inputs = engine.core.inputs([codec.opening + masks + codec.closing], None, None)
     states = model.states(*inputs, [last])[last]
     typical, context = states[inputs[0] == model.spec.mask_id].mean(0), model.embed(*inputs)[1]
     nudge = NUDGE * typical.norm() * F.normalize(rows.to(typical))[None]

@@ -48,7 +48,7 @@ def load_sae(source: PathLike) -> SAE:
 def _check_shapes(sae: SAE, path: Path) -> None:
     features, width = sae.w_dec.shape[0], sae.w_dec.shape[-1]
     shapes = {"w_enc": (features, width), "w_dec": (features, width), "b_dec": (width,)}
-    for name, tensor in sae._tensors().items():
+    for name, tensor in sae.tensors().items():
         if tensor.shape != shapes.get(name, (features,)) or not tensor.isfinite().all():
             raise LoadError(f"{path}: {name} {list(tensor.shape)} is misshapen or not finite.")
     if sae.k is not None and sae.k > features:

@@ -61,7 +61,7 @@ class SAE:
     @cached_property
     def hash(self) -> str:
         digest = hashlib.sha256(f"{self.k} {self.normalization}".encode())
-        for tensor in self._tensors().values():
+        for tensor in self.tensors().values():
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
@@ -91,14 +91,14 @@ class SAE:
         return decoded * scale[..., None] + centre
 
     def to(self, device: torch.device | str) -> "SAE":
-        moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
+        moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
         return replace(self, **moved)  # type: ignore[arg-type]
 
     def save(self, folder: PathLike) -> None:
         settings = {"layer": self.layer, "k": self.k, "normalization": self.normalization}
-        write_tensors(Path(folder, FILE_NAME), self._tensors(), {"format": FORMAT, **settings})
+        write_tensors(Path(folder, FILE_NAME), self.tensors(), {"format": FORMAT, **settings})
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         names = ("w_enc", "b_enc", "w_dec", "b_dec", "threshold")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 

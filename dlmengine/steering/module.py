@@ -5,91 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dlmengine.errors import InputError
 from dlmengine.limits import MAX_STEPS, whole_number
-from dlmengine.sae import SAE
-from dlmengine.sae.model import keep_top, normalize
 from dlmengine.steering import op
 from dlmengine.steering.pack import Pack
+from dlmengine.steering.resident import Constants, SteeredLayer
 from dlmengine.steering.schedule import Schedule, Steer, alpha_table, resolve
 
 _UNCHANGED: Any = object()
 
 
-class _Constants(nn.Module):
-    def hold(self, **tensors: Tensor) -> None:
-        """Not persistent, so that a model's checkpoints are the same with steering as without."""
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor, persistent=False)
-
-
-class _TopK(_Constants):
-    """A whole encoder, kept only to find which of the selected features make each token's top k."""
-
-    w_enc: Tensor
-    b_enc: Tensor
-    ids: Tensor
-    columns: Tensor
-
-    def __init__(self, sae: SAE, ids_by_column: dict[int, int]) -> None:
-        super().__init__()
-        assert sae.k is not None
-        self.k = sae.k
-        columns, ids = torch.tensor(list(ids_by_column.items())).T
-        self.hold(w_enc=sae.w_enc.cpu(), b_enc=sae.b_enc.cpu(), ids=ids, columns=columns)
-
-    def forward(self, x: Tensor, h: Tensor) -> Tensor:
-        kept = keep_top(F.linear(x, self.w_enc, self.b_enc), self.k)
-        return h.index_copy(-1, self.columns, kept[..., self.ids])
-
-
-class _SteeredLayer(_Constants):
-    delta: Tensor
-    w_enc: Tensor
-    b_enc: Tensor
-    w_dec: Tensor
-    threshold: Tensor
-
-    def __init__(self, pack: Pack, number: int) -> None:
-        super().__init__()
-        layer = pack.layers[number]
-        self.index = list(pack.layers).index(number)
-        self.clamp = pack.gate != "linear"
-        self.normalization = layer.normalization
-        self.hold(
-            delta=torch.stack(
-                [a.delta.get(number, layer.b_enc * 0) for a in pack.attributes.values()]
-            ),
-            w_enc=layer.w_enc,
-            b_enc=layer.b_enc,
-            w_dec=layer.w_dec,
-            threshold=layer.threshold * (pack.gate == "native"),
-        )
-        self.topk = nn.ModuleList(
-            _TopK(pack._sae(key), ids)
-            for key in pack._needed_saes()
-            if (ids := {i: j for i, (sae, j) in enumerate(layer.features) if sae == key})
-        )
-        is_plain_relu = not self.topk and not self.threshold.any()
-        self.op_encodes = is_plain_relu and self.normalization == "none"
-
-    def activations(self, hidden: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """The op's `h` and `scale`, for the gates and SAEs that its own encoder does not cover."""
-        with torch.autocast(hidden.device.type, enabled=False):
-            x, scale = normalize(hidden.float(), self.normalization)
-            if not self.clamp:
-                return None, scale
-            h = F.linear(x, self.w_enc, self.b_enc)
-            h = h * (h > self.threshold)
-            for topk in self.topk:
-                h = topk(x, h)
-            return h, scale
-
-
-class Steering(_Constants):
+class Steering(Constants):
     """Steers hidden states in place, in any model whose width is the pack's.
 
     `steer` applies to every row of the batch, or is a list with one entry for each row.
@@ -116,7 +44,7 @@ class Steering(_Constants):
         alpha = self._table(steer, schedule)
         row = torch.arange(len(alpha), device="cpu")
         self.hold(alpha=alpha, row=row, step=torch.zeros_like(row))
-        layers = {number: _SteeredLayer(pack, number) for number in pack.layers}
+        layers = {number: SteeredLayer(pack, number) for number in pack.layers}
         self._modules.update({f"layer_{number}": layer for number, layer in layers.items()})
         self._layers = layers
         op.check_once(self.alpha.device)
@@ -189,9 +117,7 @@ class Steering(_Constants):
     def _edit(self, x: Tensor, layer: int, row: Tensor, step: Tensor, mask: Tensor | None) -> None:
         at = self._layers.get(layer)
         if at is not None:
-            h, scale = (None, None) if at.op_encodes else at.activations(x)
-            weights = at.delta, at.w_enc, at.b_enc, at.w_dec
-            op.steer_(x, self.alpha, row, step, at.index, *weights, at.clamp, mask, h, scale)
+            at.edit(x, self.alpha, row, step, mask)
 
     def _table(self, steer: Any, schedule: Any) -> Tensor:
         steers = list(steer) if isinstance(steer, list | tuple) and steer else [steer]

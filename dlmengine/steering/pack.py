@@ -74,7 +74,7 @@ class Pack:
         return cls(**read_pack(path), name=str(path))
 
     def save(self, path: PathLike) -> None:
-        needed = self._needed_saes()
+        needed = self.needed_saes()
         if any(self.saes[key].location is None for key in needed):
             raise InputError("A native TopK pack records where its SAEs are: save and load them.")
         saes = {
@@ -187,7 +187,7 @@ class Pack:
         """Lift the check that the model is the one fitted, as for a fine-tune of it."""
         return replace(self, model=None)
 
-    def _find(self, pole: str) -> tuple[str, int]:
+    def find(self, pole: str) -> tuple[str, int]:
         """A pole's attribute, and its place among that attribute's poles."""
         for name, attribute in self.attributes.items():
             for side, candidate in enumerate(attribute.poles):
@@ -195,11 +195,11 @@ class Pack:
                     return name, side
         raise unknown("pole", pole, self.poles)
 
-    def _needed_saes(self) -> list[str]:
+    def needed_saes(self) -> list[str]:
         """TopK ranks a feature against the whole dictionary, which a pack does not hold."""
         return [key for key, sae in self.saes.items() if self.gate == "native" and sae.is_topk]
 
-    def _sae(self, key: str) -> SAE:
+    def open_sae(self, key: str) -> SAE:
         if key not in self._open_saes:
             location = self.saes[key].location
             sae = load_sae(location or "")

@@ -76,13 +76,13 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[Dose]:
     if isinstance(schedule, Mapping):
         by_pole = {pole: checked_weights(weights) for pole, weights in schedule.items()}
         for pole in by_pole:
-            pack._find(pole)
+            pack.find(pole)
     else:
         by_pole = dict.fromkeys(pack.poles, checked_weights(schedule))
 
     doses, alpha_stars = [], {}
     for name, given in named_strengths(steer).items():
-        attribute, side = pack._find(name)
+        attribute, side = pack.find(name)
         poles = pack.attributes[attribute].poles
         # negative=2 is positive=-2, so the sign of α picks whose measurements apply.
         toward = poles[(side + ((given or 0) < 0)) % len(poles)]

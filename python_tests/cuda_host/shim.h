@@ -140,7 +140,7 @@ inline float __shfl_xor_sync(unsigned lanes, float mine, int flip) {
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 
-// What csrc/cuda/block.cuh gives a device build.
+// What csrc/steer/cuda/block.cuh gives a device build.
 namespace dlmengine::cuda {
 
 inline float* shared_memory() { return reinterpret_cast<float*>(shim::block->memory.data()); }

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlmengine.engine.jobs.ranks import SLOTS, Rank
-from dlmengine.engine.jobs.settings import Settings
 from dlmengine.errors import Error, InputError, LoadError
+from dlmengine.jobs.ranks import SLOTS, Rank
+from dlmengine.jobs.settings import Settings
 from dlmengine.samplers.random import fresh_seed
 
 logger = logging.getLogger(__name__)

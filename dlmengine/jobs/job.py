@@ -9,14 +9,14 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from dlmengine.engine.engine import Engine
-from dlmengine.engine.jobs.inputs import Inputs
-from dlmengine.engine.jobs.ledger import Ledger, Tally
-from dlmengine.engine.jobs.ranks import Rank
-from dlmengine.engine.jobs.recovery import Recovery
-from dlmengine.engine.jobs.settings import Settings, pack_digest
 from dlmengine.engine.requests import Request, Sample
 from dlmengine.engine.tasks import Call, Task, batches
 from dlmengine.errors import InputError
+from dlmengine.jobs.inputs import Inputs
+from dlmengine.jobs.ledger import Ledger, Tally
+from dlmengine.jobs.ranks import Rank
+from dlmengine.jobs.recovery import Recovery
+from dlmengine.jobs.settings import Settings, pack_digest
 from dlmengine.progress import progress
 from dlmengine.samplers.random import row_seed
 from dlmengine.steering.schedule import named_strengths
@@ -100,7 +100,7 @@ class Job:
         tally.raise_failures()
 
     def _batches(self, call: Call, is_wanted: Callable[[int], bool]) -> Iterator[list[OutputRow]]:
-        recovery = Recovery(partial(self.run or self.engine._run, call))
+        recovery = Recovery(partial(self.run or self.engine.core.run, call))
         size = self.batch_size or 1
         pending = self._pending(call, is_wanted)
         while window := list(islice(pending, max(WINDOW_ROWS // size, 4) * size)):
@@ -133,7 +133,7 @@ class Job:
             input=self.inputs.digest,
             prompts=self.inputs.count,
             n=self.n,
-            model=self.engine._identity,
+            model=self.engine.core.identity,
             pack=None if call.pack is None else pack_digest(call.pack),
             steer=named_strengths(call.steer),
             schedule=call.schedule,

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dlmengine.evaluate.latency.timing import now
-from dlmengine.evaluate.latency.workload import SEED, Workload
+from dlmengine.latency.timing import now
+from dlmengine.latency.workload import SEED, Workload
 
 
 class Share(NamedTuple):
@@ -22,7 +22,7 @@ def op_share(workload: Workload, most_steps: int = 64) -> Share:
     """Run eagerly, with a clock around each call of the op: its Python wrapper counts too."""
     engine, device = workload.engine, workload.device
     steers = [workload.subject.steer] * workload.batch_size
-    denoiser = engine._denoiser(*workload.prepare(engine, steers, SEED), eager=True)
+    denoiser = engine.core.denoiser(*workload.prepare(engine, steers, SEED), eager=True)
     assert denoiser.steering is not None
     edit, layers = denoiser.steering._edit, workload.subject.pack.layers
     spans: list[tuple[Any, Any]] = []

@@ -13,12 +13,12 @@ import torch
 
 import dlmengine
 from dlmengine.errors import unknown
-from dlmengine.evaluate.latency import published
-from dlmengine.evaluate.latency.memory import peak_bytes
-from dlmengine.evaluate.latency.share import op_share
-from dlmengine.evaluate.latency.subject import load_subject
-from dlmengine.evaluate.latency.timing import ratio, turn_order
-from dlmengine.evaluate.latency.workload import OURS, PUBLISHED, SEED, Method, Result, Workload
+from dlmengine.latency import published
+from dlmengine.latency.memory import peak_bytes
+from dlmengine.latency.share import op_share
+from dlmengine.latency.subject import load_subject
+from dlmengine.latency.timing import ratio, turn_order
+from dlmengine.latency.workload import OURS, PUBLISHED, SEED, Method, Result, Workload
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_LENGTH, MAX_STEPS, whole_number
 from dlmengine.progress import progress
 from dlmengine.steering import op
@@ -55,7 +55,7 @@ def bench(
 
     subject = load_subject(**loading)
     workload = Workload(subject, batch_size, **sampling)
-    has_published = subject.engine._model.spec.family in published.SAMPLERS
+    has_published = subject.engine.core.model.spec.family in published.SAMPLERS
     wanted = methods or OURS + (PUBLISHED if has_published else ())
     logger.info("Checking the baselines, and timing a few steps of each method")
     chosen = {name: workload.method(name) for name in OURS + PUBLISHED if name in wanted}
@@ -109,12 +109,12 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 def describe_workload(workload: Workload) -> dict[str, Any]:
     subject, engine = workload.subject, workload.engine
-    spec = engine._model.spec
+    spec = engine.core.model.spec
     steered = workload.prepare(engine, [subject.steer], SEED)[1][0]
     return {
         "model": {
             "label": subject.label,
-            "revision": engine._identity.revision,
+            "revision": engine.core.identity.revision,
             "width": spec.width,
             "depth": spec.depth,
             "dtype": str(engine.dtype).removeprefix("torch."),

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from dlmengine.backbones import Backbone, Checkpoint, load_backbone, random_backbone
-from dlmengine.backbones.layers import Linear, onednn_serves
 from dlmengine.backbones.loading import dry_run
 from dlmengine.engine import Engine
 from dlmengine.engine.devices import choose_device, choose_dtype
+from dlmengine.engine.engine import random_engine
 from dlmengine.engine.recipe import Recipe, load_recipe, locate, recipe_names
 from dlmengine.errors import InputError, NumericError, unknown
-from dlmengine.evaluate.latency.hooks import random_pack
+from dlmengine.latency.hooks import random_pack
+from dlmengine.layers.linear import Linear, onednn_serves
 from dlmengine.limits import whole_number
 from dlmengine.steering import Pack
 
@@ -42,10 +43,10 @@ class Subject:
     def plain(self) -> Engine:
         """The same weights, not packed for oneDNN. Where nothing is packed, there is one copy."""
         engine = self.engine
-        if not onednn_serves(engine._model.embedding):
+        if not onednn_serves(engine.core.model.embedding):
             return engine
-        plain = Engine(self.load_plain(), engine._identity, engine.tokenizer)
-        ours, theirs = (e.logits(half_masked(engine._model)).float() for e in (engine, plain))
+        plain = Engine(self.load_plain(), engine.core.identity, engine.tokenizer)
+        ours, theirs = (e.logits(half_masked(engine.core.model)).float() for e in (engine, plain))
         if not (ours - theirs).norm() <= max(1e-4, 8 * torch.finfo(plain.dtype).eps) * ours.norm():
             raise NumericError("The baseline's copy of the model gives other logits than ours.")
         return plain
@@ -74,24 +75,24 @@ def load_subject(
 
     if random_weights:
         config, label = _shape_of(model, depth)
-        engine = Engine._random(config, place, precision, graphs)
-        engine.pack = engine._fitting(given and given.for_any_model())
-        offset = log_mean_score(engine) if engine._model.spec.family == "sedd" else 0
-        _lower_logits(engine._model, offset)
+        engine = random_engine(config, place, precision, graphs)
+        engine.pack = engine.core.fitting(given and given.for_any_model())
+        offset = log_mean_score(engine) if engine.core.model.spec.family == "sedd" else 0
+        _lower_logits(engine.core.model, offset)
 
         def load_plain() -> Backbone:
             return _lower_logits(random_backbone(config, place, precision, tuned=False), offset)
 
     else:
         engine = Engine.load(model, given, place, precision, revision=revision, graphs=graphs)
-        label = engine._identity.id
+        label = engine.core.identity.id
 
         def load_plain() -> Backbone:
-            checkpoint = Checkpoint(locate(model), engine._identity.revision)
+            checkpoint = Checkpoint(locate(model), engine.core.identity.revision)
             return load_backbone(checkpoint, place, precision, tuned=False)[0]
 
-    spec = engine._model.spec
-    chosen = engine.pack or random_pack(spec.width, steered_layers(engine._recipe, spec.depth))
+    spec = engine.core.model.spec
+    chosen = engine.pack or random_pack(spec.width, steered_layers(engine.core.recipe, spec.depth))
     return Subject(engine, _comparable(chosen), label, engine.pack is None, load_plain)
 
 
@@ -117,7 +118,7 @@ def log_mean_score(engine: Engine) -> float:
 
     Random weights give about 1.6. Masks would then run out early, and only our sampler would gain.
     """
-    logits = engine.logits(half_masked(engine._model))[0, 1::2, :-1].float().flatten()
+    logits = engine.logits(half_masked(engine.core.model))[0, 1::2, :-1].float().flatten()
     return float(logits.logsumexp(0)) - math.log(len(logits))
 
 

@@ -48,7 +48,7 @@ class Settings(Record):
             )
             if not same
         ]
-        old, new = stored._plain(), self._plain()
+        old, new = stored.comparable(), self.comparable()
         if self.seed is None:
             del new["seed"]
         # A keyword added since the job began cannot be compared.
@@ -62,7 +62,7 @@ class Settings(Record):
                 changes.append(f"--{name} {'given' if was else 'left out'}")
         return changes
 
-    def _plain(self) -> dict[str, Any]:
+    def comparable(self) -> dict[str, Any]:
         return self.sampling | self.model_dump(include={"n", "steer", "schedule", "seed"})
 
 

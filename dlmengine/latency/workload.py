@@ -14,8 +14,8 @@ from dlmengine.backbones.loading import free_memory
 from dlmengine.engine import Engine, Request
 from dlmengine.engine.tasks import Call, Task
 from dlmengine.errors import InputError
-from dlmengine.evaluate.latency import published
-from dlmengine.evaluate.latency.hooks import (
+from dlmengine.latency import published
+from dlmengine.latency.hooks import (
     ColumnsHook,
     DictionaryHook,
     Hook,
@@ -24,8 +24,8 @@ from dlmengine.evaluate.latency.hooks import (
     hooked,
     shifts,
 )
-from dlmengine.evaluate.latency.subject import Subject
-from dlmengine.evaluate.latency.timing import now
+from dlmengine.latency.subject import Subject
+from dlmengine.latency.timing import now
 from dlmengine.steering.schedule import Steer
 
 HOOKS = ("dictionary", "columns", "vector")
@@ -78,8 +78,8 @@ class Workload:
     def __init__(self, subject: Subject, batch_size: int = 1, **sampling: Any) -> None:
         self.subject, self.batch_size, self.keywords = subject, batch_size, sampling
         self.engine, self.device = subject.engine, subject.engine.device
-        self.features: int = self.engine._recipe.fit["features"]
-        text = self.engine._recipe.sweep["prompts"][0]
+        self.features: int = self.engine.core.recipe.fit["features"]
+        text = self.engine.core.recipe.sweep["prompts"][0]
         # Without a tokenizer, one arbitrary id stands for each word.
         stand_in = list(range(10, 10 + len(text.split())))
         self.prompt: str | list[int] = text if self.engine.tokenizer else stand_in
@@ -90,7 +90,7 @@ class Workload:
     def prepare(
         self, engine: Engine, steers: Sequence[Steer] | None, seed: int
     ) -> tuple[Call, list[Task]]:
-        call = engine._call(None, "uniform", seed, self.subject.pack, self.keywords)
+        call = engine.core.call(None, "uniform", seed, self.subject.pack, self.keywords)
         each = steers or [None] * self.batch_size
         return call, [call.task(Request(self.prompt, steer), i) for i, steer in enumerate(each)]
 
@@ -113,9 +113,9 @@ class Workload:
 
         def start(seed: int) -> Run:
             call, tasks = self.prepare(used, steers, seed)
-            with hooked(used._model.blocks, edits):
+            with hooked(used.core.model.blocks, edits):
                 # A graph would be shared with the unsteered run, so hooks run eagerly.
-                denoiser = used._denoiser(call, tasks, eager=bool(edits))
+                denoiser = used.core.denoiser(call, tasks, eager=bool(edits))
                 yield from denoiser.run()
             return [sample.tokens for sample in map(call.sample, tasks, denoiser.canvases())]
 
@@ -123,14 +123,14 @@ class Workload:
         if steers:
             layers = self.subject.pack.layers.values()
             held += sum(own.w_enc.nbytes + own.b_enc.nbytes + own.w_dec.nbytes for own in layers)
-        passes = used._denoiser(*self.prepare(used, None, SEED), eager=True).ticks
+        passes = used.core.denoiser(*self.prepare(used, None, SEED), eager=True).ticks
         return Method(start, self.device, passes, held)
 
     def published(self, hooks: Mapping[int, Hook]) -> Method:
-        spec = self.engine._model.spec
+        spec = self.engine.core.model.spec
         sampler = torch.inference_mode()(published.sampler_for(spec.family, self.sampling))
         canvas = torch.tensor([task.row.ids for task in self.tasks], device=self.device)
-        model, generated = self.subject.plain._model, canvas == spec.mask_id
+        model, generated = self.subject.plain.core.model, canvas == spec.mask_id
         # Logits, weights and noise; LLaDA's are float64, and two steps' overlap.
         needed = canvas.numel() * spec.vocabulary * (32 if spec.family == "llada" else 12)
         if needed > free_memory(self.device):
@@ -168,9 +168,11 @@ class Workload:
     def states(self) -> dict[int, Tensor]:
         """The steered layers' states halfway through a short sample."""
         length = min(self.sampling.length, 32)
-        call = self.engine._call(seed=SEED, keywords={"length": length, "steps": min(length, 8)})
+        call = self.engine.core.call(
+            seed=SEED, keywords={"length": length, "steps": min(length, 8)}
+        )
         task = call.task(Request(self.prompt), 0)
-        canvas = self.engine._denoiser(call, [task], eager=True).finish()[0]
+        canvas = self.engine.core.denoiser(call, [task], eager=True).finish()[0]
         canvas[task.given :: 2] = task.row.ids[task.given :: 2]
         return self.engine.states([canvas], list(self.subject.pack.layers))
 

@@ -1,0 +1,1 @@
+"""The pieces that the backbones are built from."""
