@@ -14,12 +14,12 @@ import numpy as np
 
 from dlmengine import Engine, Pack
 from dlmengine.cli.output import print_table, say
-from dlmengine.evaluate.judges import Panel
 from dlmengine.evaluate.metrics import interval
 from dlmengine.fit.dynamics import measure_dynamics
 from dlmengine.fit.pipeline import with_poles
 from dlmengine.fit.sensitivity import Twins, measure_sensitivity
 from dlmengine.fit.settings import FitSettings
+from dlmengine.judges.models import Panel
 from dlmengine.steering import optimal
 from dlmengine.steering.schedule import resolve
 

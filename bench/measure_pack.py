@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dlmengine import Engine
 from dlmengine.cli.output import print_table
-from dlmengine.evaluate.judges import Panel
 from dlmengine.evaluate.metrics import summarize
 from dlmengine.evaluate.trials import Condition, Trials
+from dlmengine.judges.models import Panel
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the samples")

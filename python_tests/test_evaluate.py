@@ -1,9 +1,16 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BartConfig,
+    BartForSequenceClassification,
+    pipeline,
+)
 
 from dlmengine import Error
-from dlmengine.evaluate.judges import (
+from dlmengine.evaluate.metrics import Scored, interference, summarize
+from dlmengine.judges.models import (
     EMBEDDER,
     PERPLEXITY_MODEL,
     Embedder,
@@ -11,7 +18,7 @@ from dlmengine.evaluate.judges import (
     Perplexity,
     train_head,
 )
-from dlmengine.evaluate.metrics import Scored, distinct_bigrams, interference, repetition, summarize
+from dlmengine.judges.text import distinct_bigrams, repetition
 from dlmengine.steering.records import JudgeSpec
 
 CPU = torch.device("cpu")
@@ -63,3 +70,27 @@ def test_a_trained_head_judges_new_text():
     )
     found = Judge(spec, head, CPU)(["goat", "pliers"])
     assert found["a"][0] > 0.7 and found["t"][1] > 0.7
+
+
+@pytest.mark.parametrize(
+    "classes", [["contradiction", "neutral", "entailment"], ["ENTAILMENT", "no"]]
+)
+def test_a_zero_shot_judge_matches_transformers(tmp_path, classes):
+    tokenizer = AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    config = BartConfig(
+        d_model=16,
+        init_std=0.5,
+        id2label=dict(enumerate(classes)),
+        label2id={name: i for i, name in enumerate(classes)},
+        **{f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in sizes.items()},
+    )
+    torch.manual_seed(0)
+    BartForSequenceClassification(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    labels = {"word": "sad", "sentence": "This example is sad."}
+    found = Judge(JudgeSpec(model=str(tmp_path), labels=labels), None, CPU)(TEXTS)
+    stock = pipeline("zero-shot-classification", str(tmp_path), device="cpu")
+    expected = [row["scores"][0] for row in stock(TEXTS, ["sad"], multi_label=True)]
+    assert abs(expected[0] - expected[1]) > 1e-3
+    assert found["word"] == found["sentence"] == pytest.approx(expected, abs=1e-5)

@@ -16,12 +16,12 @@ from typer.testing import CliRunner
 
 from dlmengine import Error, Pack
 from dlmengine.cli import app
-from dlmengine.evaluate import judges
 from dlmengine.evaluate.store import locked
 from dlmengine.evaluate.sweep import METHODS, instruction, load_table, sweep, sweep_settings
 from dlmengine.fit import words
 from dlmengine.fit.pipeline import fit
 from dlmengine.fit.run import Run
+from dlmengine.judges import models as judges
 from dlmengine.steering.schedule import SCHEDULES
 
 

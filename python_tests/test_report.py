@@ -18,12 +18,12 @@ from dlmengine import Engine, Error, Pack, Request, analysis
 from dlmengine.analysis.report import page, strength
 from dlmengine.analysis.report.findings import Findings
 from dlmengine.cli import main
-from dlmengine.evaluate.judges import Judge, Panel
 from dlmengine.evaluate.store import locked
 from dlmengine.evaluate.sweep import sweep, sweep_settings
 from dlmengine.fit import pipeline
 from dlmengine.fit.run import Run
 from dlmengine.fit.settings import fit_settings
+from dlmengine.judges.models import Judge, Panel
 from dlmengine.steering.records import Sensitivity
 
 # Each pole's texts are made of its letters. The names would be mathematics, markup, missing from

@@ -16,7 +16,6 @@ from dlmengine.analysis.lens import logit_lens
 from dlmengine.engine import Engine, Request
 from dlmengine.engine.tasks import batches
 from dlmengine.errors import check_format, unknown
-from dlmengine.evaluate.judges import Panel
 from dlmengine.evaluate.store import locked
 from dlmengine.evaluate.sweep import sweep_settings
 from dlmengine.evaluate.trials import Trials
@@ -25,6 +24,7 @@ from dlmengine.fit.dynamics import Trajectory, trajectories
 from dlmengine.fit.probing import accuracy_by_layer
 from dlmengine.fit.run import Run
 from dlmengine.fit.words import promoted_words
+from dlmengine.judges.models import Panel
 from dlmengine.limits import whole_number
 from dlmengine.progress import progress
 from dlmengine.samplers.random import row_seed

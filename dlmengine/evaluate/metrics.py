@@ -1,12 +1,12 @@
-"""Measures of text (the paper's C.9), and their summary over the samples of one condition."""
+"""The summary of scored texts over the samples of one condition (the paper's C.9)."""
 
-import re
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
+
+from dlmengine.judges.text import distinct_bigrams, repetition
 
 RESAMPLES = 1000
 
@@ -35,22 +35,6 @@ class Gates(NamedTuple):
 
     def passed_by(self, summary: Summary) -> bool:
         return summary.perplexity < self.most_perplexity and summary.distinct >= self.least_distinct
-
-
-def words(text: str) -> list[str]:
-    return re.findall(r"\w+(?:['’]\w+)*|[^\w\s]", text.casefold())
-
-
-def distinct_bigrams(text: str) -> float:
-    """The share of a text's adjacent pairs of words and marks that are different."""
-    parts = words(text)
-    return len(set(pairwise(parts))) / (len(parts) - 1) if parts[1:] else 0.0
-
-
-def repetition(text: str) -> float:
-    """The share of a text's words and marks that it has used before."""
-    parts = words(text)
-    return 1 - len(set(parts)) / len(parts) if parts else 0.0
 
 
 def interval(

@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError, check_format, unknown, validate
-from dlmengine.evaluate.judges import PERPLEXITY_MODEL, Panel
 from dlmengine.evaluate.metrics import Gates, Summary, interference, summarize
 from dlmengine.evaluate.store import locked
 from dlmengine.evaluate.trials import Condition, Trials, edit_digests, rounded, shift_length
 from dlmengine.files import read_json, write_json
+from dlmengine.judges.models import PERPLEXITY_MODEL, Panel
 from dlmengine.limits import MAX_STRENGTH
 from dlmengine.steering.pack import BASELINES, Pack
 from dlmengine.steering.records import Pole

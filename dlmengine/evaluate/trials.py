@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from dlmengine.engine import Engine, Request
 from dlmengine.engine.tasks import Call, Task, batches
 from dlmengine.errors import InputError
-from dlmengine.evaluate.judges import Panel
 from dlmengine.evaluate.metrics import Scored
 from dlmengine.evaluate.store import Log, digest
+from dlmengine.judges.models import Panel
 from dlmengine.progress import progress
 from dlmengine.steering import Pack
 from dlmengine.steering.schedule import Schedule

@@ -14,9 +14,9 @@ import torch
 from pydantic import BaseModel
 
 from dlmengine.errors import InputError
-from dlmengine.evaluate.judges import Judge
 from dlmengine.files import download, reading
 from dlmengine.fit.settings import AttributeSettings, FitSettings
+from dlmengine.judges.models import Judge
 from dlmengine.progress import progress
 from dlmengine.tables import folded, read_rows
 

@@ -1,0 +1,64 @@
+"""A stock transformers model, loaded to score text."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dlmengine.batching import like_lengths
+from dlmengine.files import reading
+from dlmengine.layers.linear import Linear
+
+TOKENS_AT_ONCE = 1024
+# Their code only calls its linear maps, so ours can stand in, and those are faster on a CPU.
+TUNED_FAMILIES = ("bart", "bert", "distilbert", "gpt2", "roberta")
+
+
+class HubModel:
+    def __init__(
+        self, name: str, kind: str, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """`kind` names the class of transformers that loads it."""
+        import transformers
+
+        bars = transformers.utils.logging
+        was_on = bars.is_progress_bar_enabled()
+        bars.disable_progress_bar()
+        try:
+            with reading(f"the judge {name}"):
+                options = {"trust_remote_code": False}
+                self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+                model = getattr(transformers, kind).from_pretrained(name, dtype=dtype, **options)
+        finally:
+            if was_on:
+                bars.enable_progress_bar()
+        self.name, self.model, self.device = name, model.to(device), device
+        model.config.use_cache = False
+        if model.config.model_type not in TUNED_FAMILIES:
+            return
+        for parent in list(model.modules()):
+            for part, child in list(parent.named_children()):
+                if isinstance(child, nn.Linear | transformers.Conv1D):
+                    weight = child.weight if isinstance(child, nn.Linear) else child.weight.T
+                    bias = None if child.bias is None else child.bias.detach()
+                    setattr(parent, part, Linear(weight.detach().contiguous(), bias, tuned=True))
+
+    def batches(
+        self, texts: Sequence[str], most_tokens: int, second: str | None = None
+    ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+        """Indices into `texts`, with the model's right-padded inputs. `second` follows each."""
+        encoded = self.tokenizer(
+            list(texts),
+            None if second is None else [second] * len(texts),
+            truncation=True,
+            max_length=min(most_tokens, self.tokenizer.model_max_length),
+            return_attention_mask=True,
+        )
+        lengths = [len(row) for row in encoded["input_ids"]]
+        for chosen in like_lengths(lengths, TOKENS_AT_ONCE):
+            width, inputs = lengths[chosen[0]], {}
+            for name, rows in encoded.items():
+                pad = (self.tokenizer.pad_token_id or 0) if name == "input_ids" else 0
+                padded = [rows[i] + [pad] * (width - lengths[i]) for i in chosen]
+                inputs[name] = torch.tensor(padded, device=self.device)
+            yield chosen, inputs
