@@ -1,0 +1,1 @@
+"""Running rows through a model: the scheduler, its slots and its graphs."""
