@@ -49,6 +49,8 @@ def test_from_features_under_each_gate(gate, kind):
         ({"a": {1: {-1: 1}}}, "from 0 to 63, not -1"),
         ({"a": {1: {0: float("nan")}}}, "feature 0 by nan"),
         ({"a": {1: {0: 1e300}}}, "feature 0 by 1e"),
+        ({"a": {1: {0: 10**400}}}, "feature 0 by 1000"),
+        ({"a": {1: {0: True}}}, "feature 0 by True"),
         ({"a": {1: {0: "1"}}}, "feature 0 by '1'"),
         ({"a": {1: {0: 1}}, "b": {1: {}}}, "'b' shifts no feature"),
         ({"a": {7: 1.0}}, "must be {layer: {feature id"),
@@ -114,6 +116,108 @@ def test_a_baseline_adds_its_vector():
     assert_close(edited(pack.baseline("probe"), {"business": 3}), X - 3 * vector)
     with pytest.raises(InputError, match="no pca vectors"):
         pack.baseline("pca")
+
+
+VECTORS = torch.randn(3, 32, generator=torch.Generator().manual_seed(8))
+
+
+@pytest.mark.parametrize("spelled", [torch.clone, torch.Tensor.numpy, torch.Tensor.tolist])
+def test_from_vectors_adds_strength_times_vector(spelled):
+    a, b, c = VECTORS
+    pack = Pack.from_vectors({"a": {2: spelled(a), 1: spelled(b)}, "b": {1: spelled(c[None])}})
+    assert_close(edited(pack, {"a": -2, "b": 0.5}), X - 2 * b + 0.5 * c)
+    assert_close(edited(pack, "a", layer=2), X + a)
+    assert torch.equal(edited(pack, "b", layer=2), X)
+
+
+@pytest.mark.parametrize(
+    ("vectors", "message"),
+    [
+        ({"a": {1: [1.0, float("nan")]}}, "'a' at layer 1 holds NaN"),
+        ({"a": {1: torch.tensor([1, 1e300], dtype=torch.float64)}}, "holds NaN, infinity"),
+        ({"a": {1: [1, 2]}, "b": {0: [1, 2, 3]}}, "'a' at layer 1 has 2, 'b' at layer 0 has 3"),
+        ({"a": {1: VECTORS}}, r"one vector, \[width\], not \[3, 32\]"),
+        ({"a": {1: "text"}}, "must be a vector of numbers"),
+        ({"a": {1: [10**400, 1]}}, "must be a vector of numbers"),
+        ({"a": {1: [0, 0]}}, "would steer nothing"),
+        ({"a": {}}, "would steer nothing"),
+        ({"a": {-1: [1, 2]}}, "A layer must be from 0"),
+        ({"a": VECTORS[0]}, "must be {layer: vector}"),
+        ({1: VECTORS[0]}, "name must be text"),
+        (VECTORS, "must be {name: {layer: vector}}"),
+    ],
+)
+def test_from_vectors_names_a_mistake(vectors, message):
+    with pytest.raises(InputError, match=message):
+        Pack.from_vectors(vectors)
+
+
+@pytest.mark.parametrize("gate", ["relu", "linear", "native"])
+@pytest.mark.parametrize("strength", [3, -3, -1e4])
+def test_vectors_merge_with_features_and_are_never_clamped(tmp_path, gate, strength):
+    random_sae(k=20).save(tmp_path)
+    sae, shift = load_sae(tmp_path), torch.zeros(64)
+    shift[[3, 9]] = torch.tensor([1.0, -2.0])
+    features = one("mine", {3: 1, 9: -2}, sae, gate=gate)
+    a, b = (Pack.from_vectors({name: {1: VECTORS[i]}}) for i, name in enumerate("ab"))
+    expected = whole_dictionary_edit(X, sae, shift, gate) + strength * VECTORS[0] - VECTORS[1]
+    for pack in (
+        features.merge(a).merge(b),
+        a.merge(b).merge(features),
+        b.merge(features.merge(a)),
+    ):
+        pack.save(tmp_path / "pack.safetensors")
+        for own in (pack, Pack.load(tmp_path)):
+            assert own.gate == gate
+            assert_close(edited(own, {"mine": 1, "a": strength, "b": -1}), expected)
+
+
+def test_merged_baselines_keep_their_own_vectors():
+    def baseline(name, vector):
+        pack = one(name, {0: 1})
+        attribute = replace(pack.attributes[name], vectors={"probe": {1: vector}})
+        return replace(pack, attributes={name: attribute}).baseline("probe")
+
+    merged = baseline("a", VECTORS[0]).merge(baseline("b", VECTORS[1])).merge(one("c", {0: 1}))
+    assert_close(edited(merged, {"a": 2, "b": -1}), X + 2 * VECTORS[0] - VECTORS[1])
+
+
+@pytest.mark.parametrize("gate", ["relu", "native"])
+@pytest.mark.parametrize("normalization", ["none", "layer_norm"])
+@pytest.mark.parametrize("strength", [1, 0.01, 7])
+def test_a_feature_is_switched_off_or_held(tmp_path, gate, normalization, strength):
+    sae = random_sae(threshold=torch.full((64,), 0.5), normalization=normalization)
+    held = Pack.from_features({1: sae}, {"held": {1: {3: 0, 9: 2.5}}}, gate, hold=True)
+    held.merge(one("more", {3: 5}, sae, gate=gate)).save(tmp_path / "pack.safetensors")
+    before = sae.encode(X) if gate == "native" else sae.scores(X).relu()
+    assert before[..., 3].any()
+    after = before.clone()
+    after[..., 3], after[..., 9] = 0, 2.5 * strength
+    expected = X + sae.decode(after, X) - sae.decode(before, X)
+    assert_close(edited(held, {"held": strength}), expected)
+    assert_close(edited(Pack.load(tmp_path), {"held": strength, "more": 1}), expected)
+    assert torch.equal(edited(held, {"held": 0}), X)
+
+
+def test_a_held_feature_is_never_negative():
+    def held(value, gate="relu"):
+        return Pack.from_features({1: SAE}, {"held": {1: {3: value}}}, gate, hold=True)
+
+    for steer, schedule in (({"held": -1}, "uniform"), ("held", [1, -1])):
+        with pytest.raises(InputError, match="cannot be negative"):
+            edited(held(0), steer, schedule=schedule)
+    with pytest.raises(InputError, match="holds feature 3 at -1"):
+        held(-1)
+    with pytest.raises(InputError, match="linear gate"):
+        held(1, "linear")
+
+
+def test_an_sae_on_another_layer_than_its_files_name_is_reported(caplog):
+    one("a", {0: 1}, replace(SAE, layer=1))
+    one("a", {0: 1}, replace(SAE, layer=None))
+    assert not caplog.text
+    one("a", {0: 1}, replace(SAE, layer=0))
+    assert "given for layer 1 reads the output of layer 0" in caplog.text
 
 
 def test_round_trips_through_a_file_a_folder_and_the_hub(tmp_path, monkeypatch):
@@ -188,6 +292,15 @@ def test_a_pack_for_another_model_is_refused_by_name(tiny_engine, tmp_path):
 
 
 # Users keep packs, SAEs and seeds. A change that fails a test below breaks what they have kept.
+
+
+def test_the_digests_that_jobs_and_sweeps_hold_stay():
+    pack = Pack.load(DATA / "format_1")
+    assert pack.digest() == "e7d95332f42b445564eaf4ad1d3d7e089558f62f0e357b71b8dad35ded8e14af"
+    assert pack.edit_digests() == ["9ecd19290dfedb5c", "9cc053bfd51f4850"]
+    dense = pack.baseline("probe")
+    assert dense.digest() == "e36131296eff1b44d4f159b918a3b519b61061ae248fd7c26d2f35ac53607202"
+    assert dense.edit_digests() == ["76e0ac25719b2500"]
 
 
 def test_format_1_files_still_open_and_steer(tiny_engine):

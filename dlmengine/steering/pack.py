@@ -1,23 +1,28 @@
 """A pack: the few SAE features that steer a model, small enough to share."""
 
-import math
-from collections.abc import Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from dlmengine import hashing
 from dlmengine.errors import InputError, LoadError, unknown
 from dlmengine.files import PathLike, download, split_hub_path
-from dlmengine.limits import MAX_STRENGTH, whole_number
 from dlmengine.sae import SAE, load_sae
+from dlmengine.steering.building import dense_layer, floats, of_features, of_vectors
+from dlmengine.steering.merging import merged
 from dlmengine.steering.pack_file import read_pack, write_pack
 from dlmengine.steering.records import (
+    BASELINES,
+    DENSE,
+    VECTOR,
     Attribute,
-    Feature,
     Gate,
     Layer,
     ModelIdentity,
@@ -25,13 +30,14 @@ from dlmengine.steering.records import (
     SaeIdentity,
 )
 
+__all__ = ["BASELINES", "FILE_NAME", "Pack"]
+
 FILE_NAME = "pack.safetensors"
-BASELINES = ("contrastive", "probe", "pca")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pack:
-    """Make one with `load`, `from_features` or `dlmengine fit`. A pack is never changed."""
+    """Make one with `load`, `from_features`, `from_vectors` or `dlmengine fit`. It is frozen."""
 
     gate: Gate
     layers: dict[int, Layer]
@@ -40,7 +46,7 @@ class Pack:
     model: ModelIdentity | None = None  # None fits any model of the right width
     made: list[dict[str, Any]] = field(default_factory=list)
     name: str = "This pack"  # in messages
-    _open_saes: dict[str, SAE] = field(default_factory=dict)
+    open_saes: dict[str, SAE] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.gate not in get_args(Gate):
@@ -89,76 +95,58 @@ class Pack:
         saes: Mapping[int, SAE],
         attributes: Mapping[str, Mapping[int, Mapping[int, float]]],
         gate: Gate = "relu",
+        *,
+        hold: bool = False,
     ) -> "Pack":
         """Build from {layer: SAE} and {attribute: {layer: {feature id: δ}}}.
 
+        Strength α shifts each feature by α·δ or, with `hold`, sets it to α·δ: 0 switches it off.
         An attribute's name is also its pole, and its recommended strength is 1.
         """
-        chosen: dict[int, set[int]] = {}
-        for name, by_layer in attributes.items():
-            _check_attribute(name, by_layer, saes)
-            for layer, shifts in by_layer.items():
-                if shifts:
-                    chosen.setdefault(int(layer), set()).update(map(int, shifts))
-        if len({saes[layer].width for layer in chosen}) > 1:
-            raise InputError("The SAEs of one pack must have one width.")
-
-        ids = {layer: sorted(chosen[layer]) for layer in sorted(chosen)}
-        built = {
-            name: Attribute(
-                [Pole(name=name)],
-                {
-                    layer: _floats([float(shifts.get(j, 0)) for j in ids[layer]])
-                    for layer, shifts in by_layer.items()
-                    if shifts
-                },
-            )
-            for name, by_layer in attributes.items()
+        if hold and gate == "linear":
+            raise InputError("The linear gate reads no activations, so it cannot hold a feature.")
+        layers, built = of_features(saes, attributes, hold)
+        used = {saes[n].hash: saes[n] for n in layers}
+        known = {
+            h: SaeIdentity(is_topk=s.k is not None, location=s.location) for h, s in used.items()
         }
-        used = {saes[layer].hash: saes[layer] for layer in ids}
-        return cls(
-            gate,
-            {layer: _rows_of(saes[layer], ids[layer]) for layer in ids},
-            built,
-            {h: SaeIdentity(is_topk=s.k is not None, location=s.location) for h, s in used.items()},
-            _open_saes=used if gate == "native" else {},
-        )
+        if any(layer.dense_rows for layer in layers.values()):
+            known[VECTOR] = SaeIdentity(is_topk=False)
+        return cls(gate, layers, built, known, open_saes=used if gate == "native" else {})
+
+    @classmethod
+    def from_vectors(cls, vectors: Mapping[str, Mapping[int, Tensor | ArrayLike]]) -> "Pack":
+        """Build from {attribute: {layer: vector}}. Strength α adds α · vector, as it is given.
+
+        An attribute's name is also its pole, and its recommended strength is 1.
+        """
+        return cls("linear", *of_vectors(vectors), {VECTOR: SaeIdentity(is_topk=False)})
 
     def merge(self, other: "Pack") -> "Pack":
-        """Return a pack with the attributes of both. A feature that both use is held once."""
-        both = f"{self.name} and {other.name}"
-        if self.gate != other.gate:
+        """Return a pack with the attributes of both. A pack of vectors suits any gate."""
+        if not isinstance(other, Pack):
+            raise InputError(f"merge takes a Pack, not {other!r:.80}: use Pack.load first.")
+        both = f"{self!r} and {other!r}"
+        gates = {pack.gate for pack in (self, other) if set(pack.saes) - set(DENSE)}
+        if len(gates) > 1:
             raise InputError(f"{both} have different gates: {self.gate} and {other.gate}.")
-        models = {pack.model.fingerprint for pack in (self, other) if pack.model}
-        if len(models) > 1 or self.width != other.width:
+        if self.width != other.width:
+            raise InputError(
+                f"{both} were made for different models: of width {self.width} and {other.width}."
+            )
+        if len({pack.model.fingerprint for pack in (self, other) if pack.model}) > 1:
             raise InputError(f"{both} were made for different models.")
         for name in self.attributes.keys() & other.attributes.keys():
-            raise InputError(f"{both} both have an attribute named {name!r}.")
-
-        layers = {
-            n: _joined([pack.layers[n] for pack in (self, other) if n in pack.layers], both)
-            for n in sorted(self.layers.keys() | other.layers.keys())
-        }
-
-        def spread(values: dict[int, Tensor], pack: Pack) -> dict[int, Tensor]:
-            return {
-                n: _respread(v, pack.layers[n].features, layers[n].features)
-                for n, v in values.items()
-            }
-
-        attributes = {
-            name: replace(a, delta=spread(a.delta, pack), cohens_d=spread(a.cohens_d, pack))
-            for pack in (self, other)
-            for name, a in pack.attributes.items()
-        }
+            raise InputError(f"{both} both have an attribute named {name!r}: rename one.")
+        for pole in set(self.poles) & set(other.poles):
+            raise InputError(f"{both} would have two poles named {pole!r}: rename one.")
         return Pack(
-            self.gate,
-            layers,
-            attributes,
+            gates.pop() if gates else "linear",
+            *merged((self.layers, self.attributes), (other.layers, other.attributes), both),
             self.saes | other.saes,
             self.model or other.model,
             self.made + other.made,
-            _open_saes=self._open_saes | other._open_saes,
+            open_saes=self.open_saes | other.open_saes,
         )
 
     def baseline(self, kind: str) -> "Pack":
@@ -168,12 +156,12 @@ class Pack:
         having = {name: a for name, a in self.attributes.items() if kind in a.vectors}
         if not having:
             raise InputError(f"{self.name} has no {kind} vectors; `dlmengine fit` makes them.")
-        nothing = _floats([0] * self.width)
+        nothing = floats([0] * self.width)
         features = [(kind, i) for i in range(len(having))]
         layers = {}
         for n in self.layers:
             rows = torch.stack([a.vectors[kind].get(n, nothing) for a in having.values()])
-            layers[n] = Layer(features, rows * 0, rows[:, 0] * 0, rows, rows[:, 0] * 0)
+            layers[n] = dense_layer(features, rows)
         attributes = {
             name: Attribute([Pole(name=p.name) for p in a.poles], dict.fromkeys(layers, own))
             for own, (name, a) in zip(
@@ -200,61 +188,33 @@ class Pack:
         return [key for key, sae in self.saes.items() if self.gate == "native" and sae.is_topk]
 
     def open_sae(self, key: str) -> SAE:
-        if key not in self._open_saes:
+        if key not in self.open_saes:
             location = self.saes[key].location
             sae = load_sae(location or "")
             if sae.hash != key:
                 raise LoadError(f"{self.name} was made from another SAE than is now at {location}.")
-            self._open_saes[key] = sae
-        return self._open_saes[key]
+            self.open_saes[key] = sae
+        return self.open_saes[key]
+
+    def digest(self) -> str:
+        """Of all that steers, so that a job's pack may be moved but not refitted."""
+        attributes = self.attributes.values()
+        tensors = [tensor for layer in self.layers.values() for tensor in layer.tensors]
+        tensors += [delta for a in attributes for delta in a.delta.values()]
+        steering = {"name", "fractions", "calibration", "sensitivity"}
+        described = [
+            self.gate,
+            {n: [layer.features, layer.normalization] for n, layer in self.layers.items()},
+            [list(a.delta) for a in attributes],
+            [pole.model_dump(include=steering) for a in attributes for pole in a.poles],
+        ]
+        content = b"".join([*map(hashing.raw_bytes, tensors), json.dumps(described).encode()])
+        return hashlib.sha256(content).hexdigest()
+
+    def edit_digests(self) -> list[str]:
+        """For each attribute, a name for what it does to the states, whatever its calibration."""
+        shared = hashing.digest([self.gate, {n: at.tensors for n, at in self.layers.items()}])
+        return [hashing.digest([shared, a.delta]) for a in self.attributes.values()]
 
     def __repr__(self) -> str:
         return f"Pack(poles={self.poles}, layers={list(self.layers)}, gate={self.gate!r})"
-
-
-def _check_attribute(name: object, by_layer: object, saes: Mapping[int, SAE]) -> None:
-    if not isinstance(name, str) or not name:
-        raise InputError(f"An attribute's name must be text, not {name!r}.")
-    if not isinstance(by_layer, Mapping) or not all(
-        isinstance(shifts, Mapping) for shifts in by_layer.values()
-    ):
-        raise InputError(f"{name!r} must be {{layer: {{feature id: δ}}}}, not {by_layer!r:.80}.")
-    if not any(by_layer.values()):
-        raise InputError(f"{name!r} shifts no feature.")
-    for layer, shifts in by_layer.items():
-        whole_number("A layer", layer, 0, 9999)
-        if not isinstance(saes.get(layer), SAE):
-            raise InputError(f"{name!r} names layer {layer}, which was given no SAE from load_sae.")
-        for feature, delta in shifts.items():
-            whole_number("A feature id", feature, 0, saes[layer].features - 1)
-            if not isinstance(delta, Real | Tensor) or not math.fabs(delta) <= MAX_STRENGTH:
-                raise InputError(f"{name!r} shifts feature {feature} by {delta!r}.")
-
-
-def _floats(values: Any) -> Tensor:
-    """Whatever default dtype and device the host program has set."""
-    return torch.tensor(values, dtype=torch.float32, device="cpu")
-
-
-def _rows_of(sae: SAE, ids: list[int]) -> Layer:
-    threshold = torch.zeros_like(sae.b_enc) if sae.threshold is None else sae.threshold
-    w_enc, b_enc, w_dec, limit = (
-        t[ids].cpu() for t in (sae.w_enc, sae.b_enc, sae.w_dec, threshold)
-    )
-    return Layer([(sae.hash, j) for j in ids], w_enc, b_enc, w_dec, limit, sae.normalization)
-
-
-def _joined(layers: list[Layer], names: str) -> Layer:
-    if len({layer.normalization for layer in layers}) > 1:
-        raise InputError(f"{names} normalise one layer's states differently.")
-    place = {f: i for i, f in enumerate(f for layer in layers for f in layer.features)}
-    w_enc, b_enc, w_dec, threshold = (
-        torch.cat([getattr(layer, part) for layer in layers])[list(place.values())]
-        for part in ("w_enc", "b_enc", "w_dec", "threshold")
-    )
-    return Layer(list(place), w_enc, b_enc, w_dec, threshold, layers[0].normalization)
-
-
-def _respread(values: Tensor, old: Sequence[Feature], new: Sequence[Feature]) -> Tensor:
-    by_feature = dict(zip(old, values.tolist(), strict=True))
-    return values.new_tensor([by_feature.get(feature, 0.0) for feature in new])

@@ -1,6 +1,7 @@
 """The parts of a pack. The pydantic ones are stored as they stand, in its JSON metadata."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
@@ -10,6 +11,14 @@ from dlmengine.sae.model import Normalization
 
 Gate = Literal["relu", "linear", "native"]
 Feature = tuple[str, int]  # its SAE's hash, and its id there
+
+BASELINES = ("contrastive", "probe", "pca")
+VECTOR = "vector"
+DENSE = (VECTOR, *BASELINES)  # in place of an SAE's hash, for a row that is a plain vector
+
+# The op adds max(s, −h) of each row. Both constants are beyond any h or s that the limits allow.
+NEVER_CLAMPED = 1e30  # as a row's bias: the row adds s, whatever its sign
+SWITCHED_OFF = -(2.0**64)  # as δ: any positive strength adds −h
 
 
 class Record(BaseModel):
@@ -95,6 +104,15 @@ class Layer:
     threshold: Tensor  # [K]; zero except for JumpReLU
     normalization: Normalization = "none"
 
+    @property
+    def dense_rows(self) -> list[int]:
+        """The rows that are plain vectors, and so have no activation."""
+        return [i for i, (key, _) in enumerate(self.features) if key in DENSE]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.w_enc, self.b_enc, self.w_dec, self.threshold]
+
 
 @dataclass(frozen=True, eq=False)
 class Attribute:
@@ -106,3 +124,8 @@ class Attribute:
     vectors: dict[str, dict[int, Tensor]] = field(default_factory=dict)  # by baseline, then layer
     judge: JudgeSpec | None = None
     judge_head: Tensor | None = None  # [classes, embedding width + 1], the bias last
+
+    @cached_property
+    def holds(self) -> bool:
+        """Whether it sets features' activations, rather than shifting them."""
+        return any((delta == SWITCHED_OFF).any() for delta in self.delta.values())

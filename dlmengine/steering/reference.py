@@ -33,7 +33,7 @@ def steer_reference(
 
     if clamp:
         before = (x.double() @ w_enc.double().T + b_enc if h is None else h.double()).relu()
-        shift = (before + shift).relu() - before
+        shift = torch.maximum(shift, -before)  # relu(before + shift) - before, without cancelling
     change = shift @ w_dec.double()
     if scale is not None:
         change = change * scale[..., None]

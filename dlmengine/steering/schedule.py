@@ -98,6 +98,11 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[Dose]:
                 raise _lacks(pack, toward, f"calibration for {weights}", "dlmengine fit")
             alpha_stars[name] = toward.calibration[mode].alpha_star
         alpha = profile * (-strength if side else strength)
+        if pack.attributes[attribute].holds and (alpha < 0).any():
+            raise InputError(
+                f"{name!r} holds features at a value, so its strength and schedule cannot be "
+                "negative."
+            )
         doses.append(Dose(name, strength, list(pack.attributes).index(attribute), alpha))
 
     ratios = {name: star / max(alpha_stars.values()) for name, star in alpha_stars.items()}
