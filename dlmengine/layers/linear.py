@@ -48,3 +48,12 @@ class Linear(nn.Module):
             return linear(x, self.weight, self.bias, after, [], self.gelu or "")
         y = F.linear(x, self.weight, self.bias)
         return F.gelu(y, approximate=self.gelu) if self.gelu else y
+
+
+class Embedding(nn.Module):
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.table, self.device, self.dtype = table, table.device, table.dtype
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.table)
