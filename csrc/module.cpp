@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "matmul/product.h"
 #include "steer/cpu/dispatch.h"
 
 // setup.py gives the architectures of a CUDA build.
@@ -13,6 +14,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("cpu_kernels", &dlmengine::cpu_kernels);
   m.def("cpu_kernel", &dlmengine::cpu_kernel);
   m.def("use_cpu_kernel", &dlmengine::use_cpu_kernel);
+  m.def("product_kernels", [] {
+    std::vector<std::string> names;
+    for (const auto& kernel : dlmengine::matmul::kernels()) names.emplace_back(kernel.name);
+    return names;
+  });
   m.attr("cuda_archs") = DLMENGINE_CUDA_ARCHS;
   m.attr("compiler") = __VERSION__;
 }

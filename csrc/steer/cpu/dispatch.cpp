@@ -1,7 +1,6 @@
 // Compiles the kernel once for each instruction set, picks one, and spreads it over torch's threads.
 #include "dispatch.h"
 
-// Library headers come before the target pragmas, so that no shared inline function uses AVX.
 #include <torch/csrc/stable/ops.h>
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
@@ -14,23 +13,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "../../targets.h"
 #include "../edit.h"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
-#define PRAGMA(text) _Pragma(#text)
-// Unrolled early, a tile's sums stay in registers rather than on the stack.
-#define UNROLLED PRAGMA(GCC unroll 8)
-#ifdef __clang__
-#define BEGIN_TARGET(isa) \
-  PRAGMA(clang attribute push(__attribute__((target(isa))), apply_to = function))
-#define END_TARGET PRAGMA(clang attribute pop)
-#else
-#define BEGIN_TARGET(isa) PRAGMA(GCC push_options) PRAGMA(GCC target(isa))
-#define END_TARGET PRAGMA(GCC pop_options)
-#endif
 
 namespace dlmengine {
 namespace {

@@ -1,0 +1,91 @@
+// The quantised product's schema and checks, and its spread over torch's threads.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "product.h"
+
+namespace dlmengine::matmul {
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+template <typename T>
+const T* data_of(const char* name, const Tensor& t, ScalarType type) {
+  STD_TORCH_CHECK(t.scalar_type() == type, name, " must be ", type, ", not ", t.scalar_type());
+  STD_TORCH_CHECK(t.is_cpu() && t.is_contiguous(), name, " must be contiguous, and on the CPU");
+  return static_cast<const T*>(t.data_ptr());
+}
+
+bool has_shape(const Tensor& t, std::initializer_list<int64_t> shape) {
+  const auto sizes = t.sizes();
+  return std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end());
+}
+
+void run(const Product& p, const Kernel& kernel) {
+  // Waking a thread costs a few microseconds: about this much of each kind of work.
+  constexpr int64_t kInputs = 1 << 14, kProducts = 1 << 20;
+  const std::unique_ptr<char[]> scratch(new char[kernel.scratch_bytes(p)]);
+  torch::stable::parallel_for(0, p.tokens, 1 + kInputs / p.inputs, [&](int64_t begin, int64_t end) {
+    kernel.round(p, scratch.get(), begin, end);
+  });
+  // Reading a weight takes about as long as using it for eight tokens.
+  const int64_t grain = 1 + kProducts / (kPanel * p.inputs * (p.tokens + 8));
+  torch::stable::parallel_for(0, p.panels(), grain, [&](int64_t begin, int64_t end) {
+    kernel.multiply(p, scratch.get(), begin, end);
+  });
+}
+
+Tensor product(Tensor x, Tensor codes, Tensor scales, std::optional<Tensor> bias, int64_t outputs,
+               int64_t activation, int64_t kernel) {
+  STD_TORCH_CHECK(x.dim() > 0 && x.size(x.dim() - 1) > 0 && outputs > 0,
+                  "there must be at least one input and one output");
+  STD_TORCH_CHECK(0 <= activation && activation <= static_cast<int>(Activation::kSilu),
+                  "there is no activation ", activation);
+  STD_TORCH_CHECK(0 <= kernel && kernel < static_cast<int64_t>(kernels().size()),
+                  "this CPU has no kernel ", kernel);
+  std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end());
+  Product p{};
+  p.x = data_of<float>("x", x, ScalarType::Float);
+  p.inputs = shape.back();
+  p.tokens = x.numel() / p.inputs;
+  p.outputs = shape.back() = outputs;
+  p.activation = static_cast<Activation>(activation);
+
+  p.codes = data_of<uint8_t>("codes", codes, ScalarType::Byte);
+  p.scales = data_of<uint16_t>("scales", scales, ScalarType::BFloat16);
+  for (int bits : {4, 8}) {
+    if (has_shape(codes, {p.panels(), p.groups(), kGroup * bits / 32, kPanel, 4})) p.bits = bits;
+  }
+  STD_TORCH_CHECK(p.bits && has_shape(scales, {p.panels(), p.groups(), kPanel}),
+                  "codes and scales are not packed for ", p.inputs, " inputs and ", outputs,
+                  " outputs");
+  if (bias) {
+    STD_TORCH_CHECK(has_shape(*bias, {outputs}), "bias must have shape [", outputs, "]");
+    p.bias = data_of<float>("bias", *bias, ScalarType::Float);
+  }
+
+  Tensor y = torch::stable::new_empty(x, shape);
+  p.y = static_cast<float*>(y.data_ptr());
+  run(p, kernels()[kernel]);
+  return y;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(dlmengine, m) {
+  m.def(
+      "product(Tensor x, Tensor codes, Tensor scales, Tensor? bias, int outputs, int activation, "
+      "int kernel) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(dlmengine, CPU, m) { m.impl("product", TORCH_BOX(&product)); }
+
+}  // namespace dlmengine::matmul

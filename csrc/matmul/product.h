@@ -1,0 +1,50 @@
+// One product with quantised weights, as plain pointers: all that a kernel knows of torch.
+//
+//   y = activation(rounded(x) W^T + bias)
+//
+// Each group of kGroup inputs has a scale of its own, in every token and in every row of W. A
+// group's products are summed exactly, and the groups in order in float32, so a token's result
+// depends neither on the other tokens nor on the number of threads.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace dlmengine::matmul {
+
+constexpr int kGroup = 32;
+constexpr int kPanel = 32;  // rows of W that are stored interleaved
+
+enum class Activation { kNone, kGelu, kGeluTanh, kSilu };
+
+struct Product {
+  const float* x;  // [tokens, inputs]
+  float* y;        // [tokens, outputs]
+  int64_t tokens, inputs, outputs;
+
+  // W = (code - 2^(bits - 1)) * scale, padded to whole panels and groups. A 32-bit word holds four
+  // neighbouring inputs. With 4 bits, its high nibbles hold the four that lie half a group later.
+  int bits;
+  const uint8_t* codes;    // [panels, groups, kGroup * bits / 32, kPanel, 4]; never 0 in 8 bits
+  const uint16_t* scales;  // [panels, groups, kPanel], bfloat16
+
+  const float* bias;  // [outputs], or null
+  Activation activation;
+
+  int64_t groups() const { return (inputs + kGroup - 1) / kGroup; }
+  int64_t panels() const { return (outputs + kPanel - 1) / kPanel; }
+};
+
+// `round` fills the scratch memory for a range of tokens. Once all are there, `multiply` writes a
+// range of panels.
+struct Kernel {
+  const char* name;
+  int64_t (*scratch_bytes)(const Product&);
+  void (*round)(const Product&, void* scratch, int64_t begin, int64_t end);
+  void (*multiply)(const Product&, const void* scratch, int64_t begin, int64_t end);
+};
+
+// Those that this CPU runs, fastest first.
+const std::vector<Kernel>& kernels();
+
+}  // namespace dlmengine::matmul
