@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dlmengine.errors import BuildError
 from dlmengine.layers.packed import GROUP, Packed
-from dlmengine.steering.op import extension
+from dlmengine.steering.op import extension  # noqa: F401 (loading it registers the op)
 
 Gelu = Literal["none", "tanh"] | None
 ACTIVATIONS: dict[Gelu, int] = {None: 0, "none": 1, "tanh": 2}  # as csrc/matmul/product.h
