@@ -1,0 +1,98 @@
+"""The two promises: what the first release wrote is still written, and what it stored opens."""
+
+import json
+import logging
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+from support import DATA, mixed_requests
+from typer.testing import CliRunner
+
+from dlmengine import Pack
+from dlmengine.analysis import write_report
+from dlmengine.cli import app
+from dlmengine.evaluate.sweep import load_table
+from dlmengine.fit.run import Run
+from dlmengine.latency.run import bench
+
+RELEASE = DATA / "release_1"
+PACK = Pack.load(RELEASE / "pack.safetensors")
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.fixture
+def command(tiny_with_tokenizer, tmp_path):
+    """Runs the command line in a copy of what the release stored."""
+
+    def run(*arguments):
+        model = ["--model", str(tiny_with_tokenizer["llada"]), "--device", "cpu"]
+        result = CliRunner().invoke(app, [*arguments, *model])
+        assert result.exit_code == 0, result.exception
+
+    with chdir(shutil.copytree(RELEASE, tmp_path / "stored")):
+        yield run
+
+
+@pytest.mark.parametrize(
+    "case", lines(RELEASE / "samples.jsonl"), ids=lambda case: f"{case['family']}{case['settings']}"
+)
+def test_seeds_give_the_releases_samples(tiny_engine, case):
+    engine, options = tiny_engine(case["family"]), case["settings"] | {"pack": PACK}
+    mixed = engine.generate(mixed_requests(), **options)
+    uniform = engine.generate(
+        ["abc", "", "d[MASK*5]e"], steer=["sports", "negative"], seed=7, length=11, **options
+    )
+    found = [[sample.tokens, sample.text, sample.seed] for sample in mixed + uniform]
+    assert found == case["mixed"] + case["uniform"]
+
+
+def test_a_half_done_job_resumes_to_the_same_rows(command):
+    job = ["--input", "prompts.jsonl", "--pack", "pack.safetensors", "--steer", "sports", "-n", "2"]
+    command("generate", *job, "--length", "6", "--steps", "3", "--output", "job.jsonl")
+    found, whole = (
+        sorted(lines(name), key=lambda row: row["index"])
+        for name in ("job.jsonl", "job.whole.jsonl")
+    )
+    assert len(found) == len(whole) == 6
+    for new, old in zip(found, whole, strict=True):
+        assert {key: new[key] for key in old} == old
+
+
+def test_a_run_opens_whole(command):
+    run = Run.open("run")
+    assert list(run.saes()) == [1] and len(run.corpus().training) > 100
+    assert len(run.contrast("early/late")["1.significant"]) > 0
+    assert all(pole.sensitivity for pole in Pack.load("run").attributes["early/late"].poles)
+    assert "contrastive" not in {point.method for point in load_table(Path("run/sweep")).points}
+    assert write_report("run").read_text().count("<img") > 10
+
+
+@pytest.mark.network
+def test_a_finished_fit_redoes_nothing(command, caplog):
+    corpus = ["--corpus", "letters.jsonl", "--poles", "early,late", "--config", "fit.toml"]
+    with caplog.at_level(logging.INFO, "dlmengine"):
+        command("fit", *corpus, "--quick", "--out", "run")
+    redone = [line.partition(":")[0] for line in caplog.messages if ": done in" in line]
+    assert "calibration: unchanged" in caplog.messages and set(redone) <= {"pack"}
+
+
+def test_a_sweep_keeps_its_samples(command):
+    command("sweep", "run", "--methods", "uniform,probe", "--strengths", "2,8", "-n", "2")
+    assert lines("run/sweep/samples.jsonl") == lines(RELEASE / "run/sweep/samples.jsonl")
+    assert load_table(Path("run/sweep")) == load_table(RELEASE / "run/sweep")
+
+
+def test_a_bench_report_runs_again_and_loses_no_field():
+    def fields(value):
+        if not isinstance(value, dict):
+            return {()}
+        return {(key, *rest) for key, inner in value.items() for rest in fields(inner)}
+
+    stored = json.loads((RELEASE / "bench.json").read_text())
+    again = bench(**stored["arguments"] | {"model": str(DATA / "llada"), "device": "cpu"})
+    assert fields(again) >= fields(stored)
