@@ -39,6 +39,31 @@ struct Dot {
 #include "kernel.h"
 }  // namespace portable
 
+// Apple's compilers assume these instructions, and others do with -mcpu=native.
+#ifdef __ARM_FEATURE_DOTPROD
+namespace neon {
+constexpr int kLanes = 4, kTokens = 6;
+using Code = int8_t;
+#include "vectors.h"
+
+// sdot takes both sides as signed.
+template <int Bits>
+struct Dot {
+  using Sum = Ints;
+  using Weights = Words;
+  static Sum start(int32_t offset) { return Sum{} + (Bits == 8 ? 0 : offset); }
+  static Weights prepare(Words words) { return Bits == 8 ? words ^ 0x80808080u : words; }
+  static Sum add(Sum sum, Weights w, const Code* x) {
+    const int8x8_t four = vcreate_s8(load<uint32_t>(x));
+    return (Sum)vdotq_lane_s32((int32x4_t)sum, (int8x16_t)w, four, 0);
+  }
+  static Floats finish(Sum sum, int32_t) { return __builtin_convertvector(sum, Floats); }
+};
+
+#include "kernel.h"
+}  // namespace neon
+#endif
+
 #ifdef __x86_64__
 BEGIN_TARGET("avx2,fma")
 namespace avx2 {
@@ -127,6 +152,8 @@ const std::vector<Kernel>& kernels() {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       found.push_back({"avx2", avx2::scratch_bytes, avx2::round, avx2::multiply});
     }
+#elif defined(__ARM_FEATURE_DOTPROD)
+    found.push_back({"neon", neon::scratch_bytes, neon::round, neon::multiply});
 #endif
     found.push_back({"portable", portable::scratch_bytes, portable::round, portable::multiply});
     return found;

@@ -24,7 +24,12 @@ constexpr int kGroup = 4;
 
 // kGroup * kColumns accumulators and their operands must fit the register file.
 namespace portable {
+#ifdef __aarch64__
+// Four multiply-add units of latency 4 need 16 sums in flight. With 24, some would spill.
+constexpr int kLanes = 4, kColumns = 5;
+#else
 constexpr int kLanes = 4, kColumns = 3;
+#endif
 #include "kernel.h"
 }  // namespace portable
 
