@@ -21,7 +21,7 @@ from dlmengine.steering.records import (
     Pole,
 )
 
-log = logging.getLogger("dlmengine")
+logger = logging.getLogger(__name__)
 
 Parts = tuple[dict[int, Layer], dict[str, Attribute]]
 Shifts = dict[str, dict[int, dict[Feature, float]]]  # by attribute, then layer
@@ -50,7 +50,7 @@ def of_features(saes: Mapping[int, SAE], attributes: object, hold: bool) -> Part
         raise InputError("The SAEs of one pack must have one width.")
     for n in layers:
         if saes[n].layer not in (None, n):
-            log.warning(
+            logger.warning(
                 "The SAE given for layer %d reads the output of layer %d, by its files. "
                 "Give it as {sae.layer: sae}, unless you mean to move it.",
                 n,
