@@ -17,6 +17,7 @@ Weights = str | Sequence[float]
 Schedule = Weights | Mapping[str, Weights]
 
 SCHEDULES = ("uniform", "adaptive", "uniform+e", "adaptive+e", "optimal")
+MAX_WEIGHT = 1e6
 
 
 class Dose(NamedTuple):
@@ -35,15 +36,24 @@ def named_strengths(steer: Steer) -> dict[str, float | None]:
     if isinstance(steer, Sequence) and all(isinstance(pole, str) for pole in steer):
         return dict.fromkeys(steer)
     if not isinstance(steer, Mapping):
-        raise InputError(f"steer takes a pole, poles, or {{pole: strength}}, not {steer!r:.80}.")
+        raise InputError(f"steer takes a pole, poles, or {{pole: strength}}, not {_shown(steer)}.")
     for pole, strength in steer.items():
+        if not isinstance(pole, str):
+            raise InputError(f"A pole's name must be text, not {_shown(pole)}.")
         is_number = isinstance(strength, Real) and not isinstance(strength, bool)
         if strength is not None and not (is_number and abs(strength) <= MAX_STRENGTH):
             raise InputError(
-                f"The strength of {pole!r} is {strength!r:.80}. It must be a finite number, "
+                f"The strength of {pole!r} is {_shown(strength)}. It must be a finite number, "
                 f"at most {MAX_STRENGTH:g} in size."
             )
     return {pole: None if given is None else float(given) for pole, given in steer.items()}
+
+
+def _shown(value: object) -> str:
+    try:
+        return f"{value!r:.80}"
+    except ValueError:  # Python refuses to print thousands of digits
+        return "a huge number"
 
 
 def stretch(weights: Array, steps: int) -> Array:
@@ -61,12 +71,14 @@ def checked_weights(weights: object) -> str | Array:
         return weights
     try:
         values = np.asarray(weights, dtype=float)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         values = np.empty(0)
-    if values.ndim != 1 or not 0 < len(values) <= MAX_STEPS or not (abs(values) <= 1e6).all():
+    is_list = values.ndim == 1 and 0 < len(values) <= MAX_STEPS
+    has_booleans = isinstance(weights, Sequence) and any(isinstance(w, bool) for w in weights)
+    if not is_list or has_booleans or not (abs(values) <= MAX_WEIGHT).all():
         raise InputError(
-            f"A schedule is a name or a list of 1 to {MAX_STEPS} finite weights, "
-            f"not {weights!r:.80}."
+            f"A schedule is a name or a list of 1 to {MAX_STEPS} finite weights, numbers of at "
+            f"most {MAX_WEIGHT:g} in size, not {_shown(weights)}."
         )
     return values
 
