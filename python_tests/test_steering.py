@@ -1,18 +1,22 @@
 """`Steering` alone, as another project would use it, and the schedules behind its table."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import dense_shift, random_pack, random_saes, whole_dictionary_edit
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import dense_shift, random_pack, random_sae, random_saes, whole_dictionary_edit
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
-from dlmengine import Steering
+from dlmengine import Pack, Steering
 from dlmengine.errors import InputError
+from dlmengine.steering import op
 
 PACK, SAE = random_pack(layers=[1, 2]), random_saes()[1]
 X = torch.randn(3, 7, 32, generator=torch.Generator().manual_seed(0))
@@ -64,14 +68,31 @@ def test_each_row_has_its_own_steering_schedule_and_step():
 
 def test_one_steering_serves_rows_at_different_steps():
     steering = Steering(PACK, {"sports": 1}, steps=3, schedule=[1, 2, 3])
-    steering.set_step([0, 0, 0])
-    address = steering.step.data_ptr()
     steering.set_step(torch.tensor([2, 0, 9]))
     rows = [expected(X[0], {"sports": 3}), expected(X[1], {"sports": 1}), X[2]]
     assert_close(steering(X.clone(), 1), torch.stack(rows))
-    assert steering.step.data_ptr() == address
     steering.set_step(1)
     assert_close(steering(X[:2].clone(), 1), expected(X[:2], {"sports": 2}))
+
+
+@pytest.mark.parametrize("first", [0, [0, 0, 0]])
+def test_a_replayed_call_of_the_op_sees_every_later_step(monkeypatch, first):
+    """A CUDA graph keeps the addresses and strides that it captured."""
+    steering, calls, real = Steering(PACK, {"sports": 1}, 3, [1, 2, 3]), [], op.steer_
+    steering.set_step(first)
+    monkeypatch.setattr(op, "steer_", lambda x, *captured: calls.append(captured))
+    steering(X.clone(), 1)
+    for step, strengths in (([2, 0, 1], [3, 1, 2]), (1, [2, 2, 2])):
+        steering.set_step(step)
+        real(x := X.clone(), *calls[0])
+        assert_close(x, torch.stack([expected(X[i], {"sports": strengths[i]}) for i in range(3)]))
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_of_a_blocks_tuple_the_first_item_is_steered(kind):
+    found = Steering(PACK, {"sports": 2})(kind([X.clone(), None, "cache"]), 1)
+    assert_close(found[0], expected(X, {"sports": 2}))
+    assert found[1:] == kind([None, "cache"])
 
 
 def test_update_keeps_the_buffer_and_what_it_is_not_given():
@@ -130,15 +151,57 @@ def test_compiles_whole_and_never_recompiles(gate, backend):
     assert len({result.sum().item() for result in seen}) == len(changes)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_states_that_need_a_gradient_are_refused(is_compiled):
+def mixed_pack(gate, **kind):
+    """Features that are shifted, one that is held, and a vector."""
+    saes = {1: random_sae(**kind)}
+    pack = Pack.from_features(saes, {"a": {1: {3: 1.5, 9: -0.5, 40: -2}}}, gate)
+    held = {"b": {1: {5: 2.0}}}
+    pack = pack.merge(Pack.from_features(saes, held, gate, hold=gate != "linear"))
+    if "normalization" in kind:
+        return pack
+    return pack.merge(Pack.from_vectors({"c": {1: X[0, 0]}}))
+
+
+@pytest.mark.parametrize(
+    ("gate", "kind"),
+    [
+        ("relu", {}),
+        ("linear", {"normalization": "constant_norm_rescale"}),
+        ("native", {"k": 20}),
+        ("native", {"threshold": torch.full((64,), 0.5), "normalization": "layer_norm"}),
+    ],
+)
+def test_states_that_need_a_gradient_get_the_ops_edit_and_a_true_gradient(gate, kind):
+    pack, mask = mixed_pack(gate, **kind), X[:2, :3, 0] > -1
+    steering = Steering(pack, [dict.fromkeys(pack.poles, 1), {pack.poles[-1]: 2, "a": -1}])
+    x = X[:2, :3].clone().requires_grad_()
+    assert_close(steering(x, 1, mask), steering(X[:2, :3].clone(), 1, mask))
+    assert torch.equal(x, X[:2, :3])
+    assert torch.autograd.gradcheck(lambda x: steering(x, 1, mask), x.double())
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_gradient_below_the_edit_is_that_of_the_papers_hook(is_compiled):
     torch._dynamo.reset()
-    host = Host(Steering(PACK, "sports"))
-    with pytest.raises(InputError, match="no gradient"):
-        (torch.compile(host, backend="aot_eager") if is_compiled else host)(X)
-    hidden = host.blocks[0](X)
-    with torch.no_grad(), pytest.raises(InputError, match="no gradient"):
-        host.steering(hidden, 1)
+    host = Host(Steering(random_pack(layers=[1]), {"sports": 2}))
+    (torch.compile(host, backend="aot_eager", fullgraph=True) if is_compiled else host)(
+        X
+    ).sum().backward()
+    found, host.blocks[0].weight.grad = host.blocks[0].weight.grad, None
+    shift = dense_shift(random_pack(layers=[1]), SAE, 1, {"sports": 2})
+    del host.steering
+    host.steering = lambda x, layer, _: whole_dictionary_edit(x, SAE, shift) if layer == 1 else x
+    host(X).sum().backward()
+    assert_close(found, host.blocks[0].weight.grad, atol=1e-4, rtol=1e-4)
+
+
+def test_a_gradient_path_keeps_the_dtype_under_autocast_and_doubles_are_edited_in_place():
+    steering = Steering(PACK, {"sports": 2})
+    with torch.autocast("cpu"):
+        assert_close(steering(X.clone().requires_grad_(), 1), expected(X, {"sports": 2}))
+        assert_close(steering(X.bfloat16().requires_grad_(), 1), steering(X.bfloat16(), 1))
+    steering(x := X.double(), 1)
+    assert_close(x, expected(X.double(), {"sports": 2}))
 
 
 def test_layers_above_the_edit_train_and_states_saved_below_it_are_an_error():
@@ -162,7 +225,18 @@ def test_layers_above_the_edit_train_and_states_saved_below_it_are_an_error():
             "2 rows, but schedule has 3",
         ),
         (lambda: Steering(PACK)(X[0], 1), r"\[B, L, 32\], not \[7, 32\]"),
-        (lambda: Steering(PACK)(X.double(), 1), "not torch.float64"),
+        (lambda: Steering(PACK)(X.long(), 1), "not torch.int64"),
+        (lambda: Steering(PACK)({"hidden": X}, 1), "a tuple that starts with one, not dict"),
+        (lambda: Steering(PACK)((None, X), 1), "not NoneType"),
+        (lambda: Steering(PACK)(X, "1"), "a block's number, not '1'"),
+        (lambda: Steering(PACK)(X, 1, [[True] * 7] * 3), "mask must be a tensor"),
+        (lambda: Steering(PACK).set_step([0] * 5000), "from 1 to 4096, not 5000"),
+        (lambda: Steering(PACK).set_step(torch.tensor(True)), "whole numbers"),
+        (lambda: table({"sports": True}), "'sports' is True"),
+        (lambda: table({"sports": 10**5000}), "'sports' is a huge number"),
+        (lambda: table("sports", [1, 10**400]), r"not \[1, 1000"),
+        (lambda: table("sports", {"sports": [10**5000]}), "not a huge number"),
+        (lambda: table("sports", [True, False]), r"not \[True, False\]"),
         (lambda: Steering(PACK)(X.to("meta"), 1), r"move Steering there with \.to"),
         (lambda: Steering(PACK)(X, 1, X[0, :, 0]), r"mask must be \[3, 7\]"),
         (lambda: Steering(PACK, [None] * 2)(X, 1), "2 rows, but the batch has 3"),
@@ -187,6 +261,21 @@ def test_layers_above_the_edit_train_and_states_saved_below_it_are_an_error():
 def test_names_a_mistake(mistake, message):
     with pytest.raises(InputError, match=message):
         mistake()
+
+
+NAMES = st.sampled_from(["sports", "negative", "adaptive", "uniform+e", "optimal", "", "1"])
+ODD = st.recursive(
+    NAMES | st.none() | st.booleans() | st.floats() | st.sampled_from([0, -2, 10**9, 10**400]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=150)
+@given(steer=ODD | st.just("sports"), schedule=ODD | st.just("uniform"))
+def test_any_steer_and_schedule_give_a_finite_table_or_our_own_error(steer, schedule):
+    with suppress(InputError):
+        assert table(steer, schedule).isfinite().all()
 
 
 def test_the_second_pole_is_the_first_negated_and_a_bare_pole_is_recommended():

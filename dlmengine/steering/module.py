@@ -1,20 +1,26 @@
 """`Steering`: a pack and an α table on a device, called from inside a forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import ExitStack
+from numbers import Integral
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dlmengine.errors import InputError
-from dlmengine.limits import MAX_STEPS, whole_number
+from dlmengine.limits import MAX_BATCH_SIZE, MAX_STEPS, whole_number
 from dlmengine.steering import op
+from dlmengine.steering.attaching import Blocks, blocks_of, wrap
 from dlmengine.steering.pack import Pack
 from dlmengine.steering.resident import Constants, SteeredLayer
 from dlmengine.steering.schedule import Schedule, Steer, alpha_table, resolve
 
+Output = TypeVar("Output", bound=Tensor | Sequence[Any])
+
 _UNCHANGED: Any = object()
+_DTYPES = (*op.DTYPES.values(), torch.float64)
 
 
 class Steering(Constants):
@@ -26,7 +32,7 @@ class Steering(Constants):
 
     alpha: Tensor  # [rows, steps, layers, attributes]
     row: Tensor
-    step: Tensor
+    step: Tensor  # long enough for any batch, since a captured graph keeps reading this one
 
     def __init__(
         self,
@@ -43,7 +49,9 @@ class Steering(Constants):
         self._steer, self._schedule = steer, schedule
         alpha = self._table(steer, schedule)
         row = torch.arange(len(alpha), device="cpu")
-        self.hold(alpha=alpha, row=row, step=torch.zeros_like(row))
+        step = row.new_zeros(len(row) if len(row) > 1 else MAX_BATCH_SIZE)
+        self.hold(alpha=alpha, row=row, step=step)
+        self._rows = len(row)  # that differ in steering or in step; 1 serves any batch
         layers = {number: SteeredLayer(pack, number) for number in pack.layers}
         self._modules.update({f"layer_{number}": layer for number, layer in layers.items()})
         self._layers = layers
@@ -56,32 +64,27 @@ class Steering(Constants):
         steering.alpha = alpha
         return steering
 
-    def forward(self, hidden: Tensor, layer: int, mask: Tensor | None = None) -> Tensor:
-        """Edit the output [B, L, d] of block `layer` where `mask` [B, L] is true, and return it."""
-        if layer not in self._layers:
-            return hidden
-        if hidden.dim() != 3 or hidden.shape[2] != self._width:
-            raise InputError(f"States must be [B, L, {self._width}], not {list(hidden.shape)}.")
-        if hidden.dtype not in op.DTYPES.values():
-            raise InputError(f"States must be {', '.join(op.DTYPES)}, not {hidden.dtype}.")
-        if hidden.device != self.alpha.device:
-            raise InputError(f"The states are on {hidden.device}: move Steering there with .to().")
-        batch = hidden.shape[0]
-        for rows in (len(self.row), len(self.step)):
-            if rows != 1 and rows != batch:
-                raise InputError(f"Steering has {rows} rows, but the batch has {batch}.")
-        if mask is not None and mask.shape != hidden.shape[:2]:
-            raise InputError(f"mask must be {list(hidden.shape[:2])}, not {list(mask.shape)}.")
-        # Even under no_grad, since a later backward pass would take the edit for the identity.
-        if hidden.requires_grad:
-            raise InputError("Steering has no gradient: run the model under torch.no_grad().")
+    def forward(self, hidden: Output, layer: int, mask: Tensor | None = None) -> Output:
+        """Edit the output [B, L, d] of block `layer` where `mask` [B, L] is true, and return it.
 
-        mask = None if mask is None else mask.bool()
-        self._edit(hidden, layer, self.row.expand(batch), self.step.expand(batch), mask)
-        if not torch.compiler.is_compiling():
-            # Lets autograd notice that states it saved for a backward pass have changed.
-            torch.autograd.graph.increment_version(hidden)
+        The edit is in place, unless the states need a gradient. Of a tuple, the first is edited.
+        """
+        if layer in self._layers:
+            return self._steered(hidden, layer, mask)
+        if not isinstance(layer, Integral):
+            raise InputError(f"layer must be a block's number, not {layer!r:.80}.")
         return hidden
+
+    def attach(self, model: nn.Module | Blocks) -> ExitStack:
+        """Steer a transformers model, or a list of blocks, until `with` ends or `.close()`."""
+        blocks = blocks_of(model, self._width, max(self._layers))
+        steered = {layer: blocks[layer] for layer in self._layers}
+        devices = {p.device for b in steered.values() for p in b.parameters() if not p.is_meta}
+        if len(devices) > 1:
+            raise InputError(f"The steered blocks must share a device, and are on {devices}.")
+        if devices:
+            self.to(devices.pop())
+        return wrap(steered, self._steered_beams)
 
     def set_step(self, step: int | Sequence[int] | Tensor) -> None:
         """Choose the step of all rows, or of each.
@@ -91,14 +94,14 @@ class Steering(Constants):
         if not isinstance(step, Tensor):
             given = step if isinstance(step, Sequence) else [step]
             step = torch.tensor([whole_number("step", s, 0, self._steps - 1) for s in given])
-        if step.is_floating_point() or step.dim() > 1:
+        if step.is_floating_point() or step.dtype == torch.bool or step.dim() > 1:
             raise InputError("Steps must be whole numbers: one, or one for each row.")
-        if step.numel() == len(self.step) or step.numel() == 1 < len(self.row):
-            self.step.copy_(step)
-        elif len(self.row) == 1:  # one steering for any batch, whose rows are at different steps
-            self.step = step.to(self.step, copy=True).reshape(-1)
-        else:
-            raise InputError(f"Steering has {len(self.row)} rows, but got {step.numel()} steps.")
+        rows, count = len(self.row), step.numel()
+        if rows > 1 and count not in (1, rows):
+            raise InputError(f"Steering has {rows} rows, but got {count} steps.")
+        whole_number("The number of steps given", count, 1, len(self.step))
+        (self.step if count == 1 else self.step[:count]).copy_(step)
+        self._rows = max(rows, count)
 
     def update(
         self,
@@ -113,6 +116,57 @@ class Steering(Constants):
             raise InputError(f"Steering was made with {len(self.alpha)} rows, not {len(table)}.")
         self.alpha.copy_(table)
         self._steer, self._schedule = steer, schedule
+
+    def _steered_beams(self, output: Any, layer: int) -> Any:
+        return self._steered(output, layer, None, has_beams=True)
+
+    def _steered(self, x: Any, layer: int, mask: Tensor | None, has_beams: bool = False) -> Any:
+        if type(x) in (tuple, list) and len(x) > 0:
+            return type(x)([self._steered(x[0], layer, mask, has_beams), *x[1:]])
+        self._check(x, mask)
+        row, step = self._row_and_step(len(x), has_beams)
+        mask = None if mask is None else mask.bool()
+        at = self._layers[layer]
+        # Even under no_grad, since a later backward pass would take an edit in place for none.
+        if x.requires_grad:
+            return at.edited(x, self.alpha, row, step, mask)
+        if x.dtype == torch.float64:
+            return x.copy_(at.edited(x, self.alpha, row, step, mask))
+        at.edit(x, self.alpha, row, step, mask)
+        if not torch.compiler.is_compiling():
+            # Lets autograd notice that states it saved for a backward pass have changed.
+            torch.autograd.graph.increment_version(x)
+        return x
+
+    def _check(self, x: object, mask: object) -> None:
+        if not isinstance(x, Tensor):
+            raise InputError(
+                f"States must be a tensor, or a tuple that starts with one, not {type(x).__name__}."
+            )
+        if x.dim() != 3 or x.shape[2] != self._width:
+            raise InputError(f"States must be [B, L, {self._width}], not {list(x.shape)}.")
+        if x.dtype not in _DTYPES:
+            raise InputError(f"States must be {', '.join(op.DTYPES)} or float64, not {x.dtype}.")
+        if x.device != self.alpha.device:
+            raise InputError(f"The states are on {x.device}: move Steering there with .to().")
+        if mask is None:
+            return
+        if not isinstance(mask, Tensor) or mask.device != x.device:
+            raise InputError(f"mask must be a tensor on {x.device}, as the states are.")
+        if mask.shape != x.shape[:2]:
+            raise InputError(f"mask must be {list(x.shape[:2])}, not {list(mask.shape)}.")
+
+    def _row_and_step(self, batch: int, has_beams: bool) -> tuple[Tensor, Tensor]:
+        rows = self._rows
+        if rows in (1, batch):
+            # An entry for each row, so that a graph captured now sees any later `set_step`.
+            step = self.step[:batch] if batch <= len(self.step) else self.step[:1].expand(batch)
+            return self.row.expand(batch), step
+        if not has_beams or batch % rows:
+            raise InputError(f"Steering has {rows} rows, but the batch has {batch}.")
+        # transformers puts the beams or samples of one prompt next to each other.
+        row, step = self.row.expand(rows), self.step[:rows]
+        return row.repeat_interleave(batch // rows), step.repeat_interleave(batch // rows)
 
     def _edit(self, x: Tensor, layer: int, row: Tensor, step: Tensor, mask: Tensor | None) -> None:
         at = self._layers.get(layer)

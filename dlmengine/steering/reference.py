@@ -18,6 +18,7 @@ def steer_reference(
     mask: Tensor | None = None,
     h: Tensor | None = None,
     scale: Tensor | None = None,
+    precision: torch.dtype = torch.float64,
 ) -> Tensor:
     """Return what the op leaves in `x` [B, L, d], by Eq. 3 with residual correction.
 
@@ -26,15 +27,16 @@ def steer_reference(
     rows, steps = alpha.shape[:2]
     in_table = (row >= 0) & (row < rows) & (step >= 0) & (step < steps)
     strengths = alpha[row.clamp(0, rows - 1), step.clamp(0, steps - 1), layer]
-    shift = (strengths.double() @ delta.double())[:, None]  # [B, 1, K]
+    shift = (strengths.to(precision) @ delta.to(precision))[:, None]  # [B, 1, K]
     edited = in_table[:, None] & (shift != 0).any(-1)
     if mask is not None:
         edited = edited & mask
 
     if clamp:
-        before = (x.double() @ w_enc.double().T + b_enc if h is None else h.double()).relu()
+        scores = x.to(precision) @ w_enc.to(precision).T + b_enc if h is None else h.to(precision)
+        before = scores.relu()
         shift = torch.maximum(shift, -before)  # relu(before + shift) - before, without cancelling
-    change = shift @ w_dec.double()
+    change = shift @ w_dec.to(precision)
     if scale is not None:
         change = change * scale[..., None]
-    return torch.where(edited[..., None], (x.double() + change).to(x.dtype), x)
+    return torch.where(edited[..., None], (x.to(precision) + change).to(x.dtype), x)

@@ -8,6 +8,7 @@ from dlmengine.sae import SAE
 from dlmengine.sae.model import keep_top, normalize
 from dlmengine.steering import op
 from dlmengine.steering.pack import Pack
+from dlmengine.steering.reference import steer_reference
 
 
 class Constants(nn.Module):
@@ -33,7 +34,7 @@ class _TopK(Constants):
         self.hold(w_enc=sae.w_enc.cpu(), b_enc=sae.b_enc.cpu(), ids=ids, columns=columns)
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
-        kept = keep_top(F.linear(x, self.w_enc, self.b_enc), self.k)
+        kept = keep_top(F.linear(x, self.w_enc.to(x.dtype), self.b_enc.to(x.dtype)), self.k)
         return h.index_copy(-1, self.columns, kept[..., self.ids])
 
 
@@ -70,10 +71,10 @@ class SteeredLayer(Constants):
     def activations(self, hidden: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The op's `h` and `scale`, for the gates and SAEs that its own encoder does not cover."""
         with torch.autocast(hidden.device.type, enabled=False):
-            x, scale = normalize(hidden.float(), self.normalization)
+            x, scale = normalize(hidden.to(_at_least_float32(hidden)), self.normalization)
             if not self.clamp:
                 return None, scale
-            h = F.linear(x, self.w_enc, self.b_enc)
+            h = F.linear(x, self.w_enc.to(x.dtype), self.b_enc.to(x.dtype))
             h = h * (h > self.threshold)
             for topk in self.topk:
                 h = topk(x, h)
@@ -88,6 +89,22 @@ class SteeredLayer(Constants):
         held = self._buffers
         weights = held["delta"], held["w_enc"], held["b_enc"], held["w_dec"]
         op.steer_(x, alpha, row, step, self.index, *weights, self.clamp, mask, h, scale)
+
+    def edited(
+        self, x: Tensor, alpha: Tensor, row: Tensor, step: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        """The same edit as a new tensor, in plain torch, through which a gradient can flow."""
+        h, scale = (None, None) if self.op_encodes else self.activations(x)
+        table = alpha, row, step, self.index
+        weights = self.delta, self.w_enc, self.b_enc, self.w_dec
+        with torch.autocast(x.device.type, enabled=False):
+            return steer_reference(
+                x, *table, *weights, self.clamp, mask, h, scale, _at_least_float32(x)
+            )
+
+
+def _at_least_float32(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 class ResidentPack:
