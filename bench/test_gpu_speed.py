@@ -10,7 +10,7 @@ from dlmengine.latency import hooks
 from dlmengine.latency.share import op_share
 from dlmengine.latency.timing import now
 from dlmengine.latency.workload import Workload
-from dlmengine.samplers.graphs import capture_cuda_graph
+from dlmengine.runtime.capture import Capturer
 
 pytestmark = [
     pytest.mark.gpu,
@@ -32,7 +32,7 @@ def gpu_edits_in_turn(edits, source, graphs):
             for x in each:
                 edit(x)
 
-        run = capture_cuda_graph(calls, source.device) if graphs else calls
+        run = Capturer(source.device)(calls) if graphs else calls
 
         def mean_call(number):
             states.copy_(source)

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from dlmengine import Engine
 from dlmengine.jobs import Inputs, Job, Ledger, Rank
+from dlmengine.runtime import Scheduler
 
 
 def test_job_overhead(case, tmp_path, monkeypatch):
@@ -16,15 +17,15 @@ def test_job_overhead(case, tmp_path, monkeypatch):
     source = tmp_path / "prompts.jsonl"
     lines = (json.dumps({"prompt": prompts[i % len(prompts)], "id": i}) for i in range(rows))
     source.write_text("\n".join(lines))
-    inside, run = [], engine.core.run
+    inside, step = [], Scheduler.step
 
-    def timed(call, tasks):
+    def timed(scheduler):
         started = time.perf_counter()
-        samples = run(call, tasks)
+        ran = step(scheduler)
         inside.append(time.perf_counter() - started)
-        return samples
+        return ran
 
-    monkeypatch.setattr(engine, "_run", timed)
+    monkeypatch.setattr(Scheduler, "step", timed)
     output = tmp_path / "out.jsonl"
 
     def play(seed):

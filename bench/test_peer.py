@@ -43,7 +43,7 @@ def peer_method(work, model, edits):
     @torch.inference_mode()
     def start(seed):
         generator = torch.Generator().manual_seed(seed)
-        canvas = torch.tensor([each.row.ids for each in work.tasks])
+        canvas = torch.tensor([each.ids for each in work.tasks])
         with hooked(model.roberta.encoder.layer, edits):
             for first in range(task.given, stop, sampling.block):
                 end = min(first + sampling.block, stop)

@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -30,6 +30,8 @@ class BuildError(Error):
 
 class NumericError(Error, ArithmeticError):
     """The model's states or logits are no longer finite."""
+
+    samples: Sequence[Any] = ()  # from `generate`: every row's, and None where one failed
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -9,6 +9,8 @@ MAX_LENGTH = 131_072
 MAX_PROMPT_CHARACTERS = 1_000_000
 MAX_SAMPLES_PER_PROMPT = 100_000
 MAX_BATCH_SIZE = 4_096
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1_000
 MAX_SEED = 2**63 - 1
 # Far larger states overflow inside an RMS norm, which then returns zeros rather than NaN.
 MAX_STRENGTH = 1e9

@@ -56,6 +56,12 @@ SETTINGS = [
     ("dream", {"steps": 7, "top_p": 0.95, "order_temperature": 0.1}),
     ("dream", {"steps": 5, "order": "max_prob", "block": 5, "lookahead": 2}),
     ("dream", {"sampler": "ancestral", "steps": 4}),
+    ("roberta", {"cache": "dual", "guidance": 1}),
+    ("roberta", {"cache": "prefix", "threshold": 0.1, "early_stop": True}),
+    ("sedd", {"sampler": "confidence", "cache": "dual", "block": 3}),
+    ("llada", {"cache": "prefix", "block": 4, "factor": 3, "stop": ["e", "1"]}),
+    ("dream", {"cache": "dual", "block": 5, "steps": 9, "guidance": 0.5}),
+    ("dream", {"cache": "prefix", "block": 4, "threshold": 0.3, "positions": "masked"}),
 ]
 
 

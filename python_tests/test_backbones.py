@@ -18,7 +18,8 @@ from support import (
 from torch.testing import assert_close
 
 from dlmengine import Engine, Steering
-from dlmengine.backbones import Checkpoint, Edit, load_backbone
+from dlmengine.backbones import Checkpoint, load_backbone
+from dlmengine.layers.passes import Tokens
 
 DIT, LLAMA = {"atol": 5e-5, "rtol": 5e-5}, {"atol": 5e-4, "rtol": 0}
 STEER = {"positive": 1.5, "business": 2.0, "formal": -1.0}
@@ -33,13 +34,16 @@ def some_ids(engine, *shape):
     return ids.masked_fill(ids % 3 == 0, engine.core.model.spec.mask_id)
 
 
-def forward(engine, ids, steer=None, pack=None, **options):
-    edit = None
+def forward(engine, ids, steer=None, pack=None, at=None):
+    model = engine.core.model
+    run = model.whole(ids, sigma=torch.full((len(ids),), 0.7))
     if steer is not None:
-        zeros = torch.zeros(len(ids), dtype=torch.long)
-        edit = Edit(Steering(pack, steer), zeros, zeros, None)
-    sigma = torch.full((len(ids),), 0.7)
-    return engine.core.model.head(engine.core.model(ids, sigma=sigma, edit=edit, **options))
+        steering = Steering(pack, steer)
+        run = run._replace(taps=[lambda x, layer, tokens: steering(x, layer)])
+    if at is not None:
+        among = at + ids.shape[1] * torch.arange(len(ids))[:, None]
+        run = run._replace(wanted=Tokens(at, among=among))
+    return model.head(model(run))
 
 
 @pytest.mark.parametrize("tuned", [True, False])

@@ -17,7 +17,7 @@ from dlmengine import Engine, progress
 from dlmengine.cli import main
 from dlmengine.engine import health
 from dlmengine.errors import BuildError
-from dlmengine.samplers import Sampling
+from dlmengine.sampling import Sampling
 from dlmengine.steering import op
 from dlmengine.steering.records import JudgeSpec, Sensitivity
 

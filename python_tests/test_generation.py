@@ -20,7 +20,8 @@ from torch import nn
 
 from dlmengine import Engine, Request
 from dlmengine.errors import InputError, NumericError
-from dlmengine.samplers import step as step_module
+from dlmengine.runtime import Room, Slots
+from dlmengine.samplers import analytic, offers
 from dlmengine.samplers.random import Purpose, seed_key, uniform
 
 PACK, SAES = random_pack(), random_saes()
@@ -88,9 +89,11 @@ def test_steered_generation_equals_a_plain_loop_with_hooks(
     def where(_):
         return {"all": True, "generated": generated, "masked": ids == spec.mask_id}[positions]
 
+    counts = [1, 1, 1, 1, 2] if family == "dream" else [1] * 6  # Dream's first step is idle
+    weights = weights[: len(counts)]
     with hooked(engine.core.model.blocks, SAES, PACK, STEER, lambda: weights[step], where):
-        for step in range(6):
-            count = [0, 1, 1, 1, 1, 2][step] if family == "dream" else 1
+        for step in range(len(counts)):
+            count = counts[step]
             both = torch.stack([ids, ids.masked_fill(is_prompt, spec.mask_id)])
             sigma = -np.log1p(-0.999 * (ids == spec.mask_id).sum().item() / 6)
             given, free = engine.logits(both, sigma=sigma).roll(spec.shift, 1)
@@ -109,22 +112,32 @@ def test_steered_generation_equals_a_plain_loop_with_hooks(
 @pytest.mark.parametrize("family", ["mdlm", "sedd"])
 def test_each_forward_pass_takes_its_own_steps_strength(tiny_engine, family, monkeypatch):
     """Steps that reveal nothing are skipped, and noise removal takes the last step's α."""
-    engine, seen = tiny_engine(family), []
+    engine, seen, edit = tiny_engine(family), [], Slots.edit
+
+    def spy(slots, row, step, x, layer, tokens):
+        seen.append(slots.alpha[row, step, layer, 1].item())
+        edit(slots, row, step, x, layer, tokens)
+
+    monkeypatch.setattr(Slots, "edit", spy)
+    monkeypatch.setattr(analytic, "reveal_probability", lambda _, rate: rate * 0)
     call = engine.core.call({"sports": 1}, list(range(1, 21)), 0, PACK, {"length": 8, "steps": 20})
-    run = engine.core.denoiser(call, [call.task(Request([5]), 0)])
-    moves = run.plans[0].moves
-    moves[-1] = moves[-1]._replace(step=20)
-    edit = run.steering._edit
+    row = engine.core.start(call.task(Request([5]), 0))
+    steps = [row.move.step]
+    steps += [row.move.step for _ in engine.core.passes(PACK, [row], Room(1, 9)) if not row.is_done]
+    assert engine.core.model.spec.mask_id not in row.sample().tokens
+    assert seen == [min(step + 1, 20) for step in steps for _ in LAYERS]
+    assert len(steps) <= 8 if family == "mdlm" else steps == list(range(21))
 
-    def spy(x, layer, row, step, mask):
-        seen.append(run.steering.alpha[row, step, layer, 1].item())
-        edit(x, layer, row, step, mask)
 
-    monkeypatch.setattr(run.steering, "_edit", spy)
-    monkeypatch.setattr(step_module.tokens, "reveal_probability", lambda _, rate: rate * 0)
-    assert engine.core.model.spec.mask_id not in run.finish()[0]
-    assert seen == [min(move.step + 1, 20) for move in moves for _ in LAYERS]
-    assert len(moves) <= 8 if family == "mdlm" else len(moves) == 21
+@pytest.mark.parametrize("family", ["llada", "dream"])
+def test_a_schedule_is_spread_over_the_passes_that_happen(tiny_engine, family):
+    def frames(**options):
+        options = {"pack": PACK, "length": 16, "temperature": 0, "ban_eos": True} | options
+        return [frame[0].tokens for frame in tiny_engine(family).stream([4, 7], **options)]
+
+    plain, late = frames(), frames(steer={"sports": 9}, schedule=[0, 1])
+    assert len(late) == 16 and late[:8] == plain[:8] and late[8] != plain[8]
+    assert late == frames(steer={"sports": 9}, schedule=[0, 1], steps=1000)
 
 
 def test_no_hook_is_registered(tiny_engine, monkeypatch):
@@ -146,7 +159,7 @@ def test_a_row_gets_what_it_would_get_alone(tiny_engine, family, settings, monke
     engine, requests = tiny_engine(family), mixed_requests()
     alone = [engine.generate(request, pack=PACK, **settings)[0] for request in requests]
     assert engine.generate(requests, pack=PACK, **settings) == alone
-    monkeypatch.setattr(step_module, "LOGITS_AT_ONCE", 500)
+    monkeypatch.setattr(offers, "LOGITS_AT_ONCE", 500)
     assert engine.generate(requests[::-1], pack=PACK, batch_size=3, **settings) == alone[::-1]
     assert not {t for sample in alone for t in sample.tokens} & {*engine.core.model.spec.barred_ids}
 
@@ -228,14 +241,14 @@ def test_an_overflow_is_an_error_and_never_text(tiny, family, layer, positions):
     engine = Engine.load(tiny[family], random_pack(layers=[layer]), "cpu", "float16")
     options = {"length": 6, "steps": 3, "positions": positions}
     with pytest.raises(NumericError, match=r"not finite in float16\. Lower the steering strength"):
-        engine.generate([[5], Request([5], {"sports": 1e6})], **options)
+        engine.generate([Request([5], {"sports": 1e6})], **options)
     assert len(engine.generate([5], steer="sports", **options)[0].tokens) == 6
 
 
 @each_setting
 def test_weights_that_are_not_finite_are_an_error(tiny, family, settings):
     engine = Engine.load(tiny[family], device="cpu")
-    engine.core.model.embedding[5] = torch.nan
+    engine.core.model.embedding.table[5] = torch.nan
     with pytest.raises(NumericError, match="Check the model's weights"):
         engine.generate([[6], [5, 7]], length=6, **settings)
     with pytest.raises(NumericError):
@@ -269,6 +282,22 @@ def test_weights_that_are_not_finite_are_an_error(tiny, family, settings):
         ({"sampler": "ancestral", "block": 4}, "block belongs to the confidence sampler"),
         ({"sampler": "analytic"}, "needs SEDD's scores"),
         ({"chat": True}, "needs a chat template"),
+        ({"prompts": "a[MASK*99999999999]"}, "limit of 128"),
+        ({"prompts": f"a[MASK*{'9' * 5000}]"}, "limit of 128"),
+        ({"prompts": "a[MASK*1.5]"}, "1 token or more, in digits"),
+        ({"prompts": [True, 5]}, "the prompt has True"),
+        ({"prompts": {"role": "user", "content": "a"}}, "A chat is a list of messages"),
+        ({"prompts": [{"role": "user"}]}, "a role and a content"),
+        ({"sampler": "ancestral", "cache": "dual"}, "cache belongs to the confidence sampler"),
+        ({"sampler": "ancestral", "prompts": Request(threshold=0.5)}, "threshold belongs to"),
+        ({"cache": "full"}, "cache is 'full'.*'prefix' or 'dual'"),
+        ({"threshold": 0.9, "factor": 1}, "threshold and factor"),
+        ({"threshold": 0.9, "order": "entropy"}, "threshold needs the order"),
+        ({"factor": 1, "order_temperature": 1}, "order_temperature must be 0"),
+        ({"stop": ["a", ""]}, "stop.1 is ''"),
+        ({"stop": ["a"] * 65}, "at most 64"),
+        ({"fast": "yes"}, "fast must be True or False"),
+        ({"pack": 3}, "pack takes a Pack"),
         ({"seed": -1}, "seed must be from 0"),
         ({"batch_size": 0}, "batch_size must be from 1"),
     ],

@@ -1,18 +1,21 @@
-"""The step from static buffers, with a stand-in for CUDA's capture and replay."""
+"""Passes from static buffers, with a stand-in for CUDA's capture and replay."""
 
-import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import SETTINGS, mixed_requests, random_pack
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlmengine import Engine, Request
+from dlmengine.engine.core import GRAPH_SETS_KEPT
 from dlmengine.errors import NumericError
-from dlmengine.samplers.graphs import MAX_GRAPHS, GraphCache
+from dlmengine.runtime import graphs
+from dlmengine.runtime.assembly import Shape
 
 PACK = random_pack()
 
@@ -59,21 +62,25 @@ class Tape(TorchDispatchMode):
             fresh.update(zip(map(id, outputs), results, strict=True))
 
 
-def capture_on_tape(step, device):
+def capture_on_tape(step):
     step()
     with NoHostReads(), Tape() as tape:
         step()
     return tape.replay
 
 
-def with_graphs(engine, capture=lambda step, device: step):
-    def counted(step, device):
-        static.captures += 1
-        return capture(step, device)
+def with_graphs(engine, capture=lambda step: step):
+    class Capturer:
+        def __init__(self, device):
+            self.bytes = 0
 
-    static = copy.copy(engine)
-    static.core = copy.copy(engine.core)
-    static.core.graphs, static.captures = GraphCache(counted), 0
+        def __call__(self, step):
+            static.captures += 1
+            self.bytes += 100
+            return capture(step)
+
+    static = Engine(engine.core.model, engine.core.identity, engine.tokenizer)
+    static.pack, static.core.capturer, static.captures = engine.pack, Capturer, 0
     return static
 
 
@@ -94,7 +101,7 @@ def with_graphs(engine, capture=lambda step, device: step):
 def test_the_tape_refuses_what_a_capture_would(illegal):
     x = torch.ones(3)
     with pytest.raises(AssertionError):
-        capture_on_tape(torch.inference_mode()(lambda: illegal(x)), x.device)
+        capture_on_tape(torch.inference_mode()(lambda: illegal(x)))
 
 
 @pytest.mark.parametrize(("family", "settings"), SETTINGS, ids=str)
@@ -103,7 +110,9 @@ def test_replay_gives_the_eager_tokens_and_reads_nothing_back(tiny_engine, famil
     static, requests = with_graphs(eager, capture_on_tape), mixed_requests()
     expected = eager.generate(requests, pack=PACK, **settings)
     assert static.generate(requests, pack=PACK, **settings) == expected
-    assert static.captures == 1
+    captures = static.captures
+    assert static.generate(requests, pack=PACK, **settings) == expected
+    assert static.captures == captures <= 4
 
 
 def test_the_native_gate_can_be_captured(tiny_engine):
@@ -127,27 +136,56 @@ def test_new_strengths_schedules_seeds_and_prompts_need_no_new_capture(tiny_engi
     for call in calls:
         options = {"pack": PACK, "length": 8, "steps": 7} | call
         assert static.generate(**options) == eager.generate(**options)
-    assert static.captures == 1
+    assert static.captures <= 2  # the unsteered row may be the last to finish
     options["steer"] = None
     assert static.generate(**options) == eager.generate(**options)
 
 
-def test_a_new_temperature_or_pack_is_not_replayed_from_the_old(tiny_engine):
+def test_a_new_temperature_needs_no_capture_and_a_new_pack_does(tiny_engine):
     eager = tiny_engine("llada")
     static = with_graphs(eager, capture_on_tape)
-    for change in ({}, {"temperature": 9}, {"pack": random_pack(seed=1)}):
+    changes = [{}, {"temperature": 9, "top_k": 3, "threshold": 0.2}, {"pack": random_pack(seed=1)}]
+    for change, captures in zip(changes, (1, 1, 2), strict=True):
         options = {"pack": PACK, "steer": "sports", "length": 8, "steps": 4, "seed": 0} | change
         assert static.generate("a", **options) == eager.generate("a", **options)
-    assert static.captures == 3
+        assert static.captures == captures
 
 
-def test_the_cache_keeps_only_the_most_recently_used(tiny_engine):
+def test_a_larger_table_or_cache_is_not_replayed_from_the_old(tiny_engine):
+    eager = tiny_engine("mdlm")
+    static = with_graphs(eager, capture_on_tape)
+    cached = {"sampler": "confidence", "cache": "dual", "block": 2}
+    for change in ({}, {"steps": 2000}, cached, cached | {"length": 9}):
+        options = {"pack": PACK, "steer": "sports", "schedule": [0, 9], "seed": 0} | change
+        options = {"length": 4, "steps": 4} | options
+        assert static.generate("a", **options) == eager.generate("a", **options)
+
+
+def test_rows_that_join_and_leave_are_replayed_rightly(tiny_engine):
+    eager, requests = tiny_engine("dream"), mixed_requests() * 4
+    options = {"pack": PACK, "cache": "dual", "block": 3, "threshold": 0.3, "batch_size": 11}
+    assert with_graphs(eager).generate(requests, **options) == eager.generate(requests, **options)
+
+
+def test_graphs_are_bounded_by_their_memory(tiny_engine, monkeypatch):
     static = with_graphs(tiny_engine("llada"))
-    for top_k in [*range(1, MAX_GRAPHS + 1), 1, 50, 1]:
-        static.generate("a", length=2, steps=1, top_k=top_k)
-    assert (static.captures, len(static.core.graphs._recordings)) == (MAX_GRAPHS + 1, MAX_GRAPHS)
-    static.generate("a", length=2, steps=1, top_k=2)
-    assert static.captures == MAX_GRAPHS + 2
+    monkeypatch.setattr(graphs, "free_memory", lambda device: 250)
+    held = []
+    for rows in range(1, 8):
+        static.generate(["a"] * rows, length=100, steps=1)
+        held.append(static.core.idle_graphs[-1].bytes)
+    assert static.captures == 7 and max(held) == 300
+    for seed in range(4):
+        static.generate("a", length=2, steps=1, pack=random_pack(seed=seed))
+    assert len(static.core.idle_graphs) == GRAPH_SETS_KEPT
+
+
+@given(st.lists(st.tuples(*[st.integers(1, 700)] * 3), min_size=1, max_size=40))
+def test_a_bucket_serves_the_pass_that_it_was_made_for(lanes):
+    reads, queries, keys = zip(*map(sorted, lanes), strict=True)
+    sizes = len(lanes), max(keys), max(queries), max(reads), sum(queries), sum(reads)
+    needed = Shape(*sizes, len({*zip(keys, queries, strict=True)}) > 1, True, True)
+    assert graphs.serves(graphs.bucket(needed, 700), needed)
 
 
 def test_streams_and_threads_share_no_buffer(tiny_engine):

@@ -12,9 +12,8 @@ from support import random_pack
 from test_cli import run
 
 from dlmengine import Request
-from dlmengine.engine.core import Core
 from dlmengine.jobs import Inputs, Job, Ledger, Rank
-from dlmengine.jobs import job as job_module
+from dlmengine.runtime import Scheduler
 
 PROMPTS = [f"{'a' * (i * 7 % 10)} {i}" for i in range(12)]
 OUT = Path("out.jsonl")
@@ -32,19 +31,19 @@ def job(tiny_with_tokenizer, tmp_path, monkeypatch):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """Each batch that the engine is given. `before` may raise in its place."""
+    """The tasks of each pass that runs. `before` may raise in its place."""
 
     class Batches(list):
         before = staticmethod(lambda tasks: None)
 
-    seen, real = Batches(), Core.run
+    seen, real = Batches(), Scheduler.features
 
-    def recording(engine, call, tasks):
-        seen.before(tasks)
-        seen.append(tasks)
-        return real(engine, call, tasks)
+    def recording(scheduler, rows):
+        seen.before([row.task for row in rows])
+        seen.append([row.task for row in rows])
+        return real(scheduler, rows)
 
-    monkeypatch.setattr(Core, "run", recording)
+    monkeypatch.setattr(Scheduler, "features", recording)
     return seen
 
 
@@ -126,12 +125,33 @@ def test_an_empty_or_endless_job_is_refused(job):
     assert "may have 100,000,000 rows" in job("-n 100000").status
 
 
-def test_batches_hold_like_lengths_and_each_is_on_disk_before_the_next(job, batches):
+def test_a_finished_row_is_on_disk_and_replaced_by_the_next_pass(job, batches):
+    Path("in.csv").write_text("prompt,length\n" + "".join(f"a,{n}\n" for n in (4, 1, 2, 1)))
     on_disk = []
     batches.before = lambda tasks: on_disk.append(len(written()))
-    assert job("--batch-size 4").status == 0
-    lengths = [len(task.row.ids) for batch in batches for task in batch]
-    assert lengths == sorted(lengths) and on_disk == [0, 4, 8]
+    assert job("--input in.csv --batch-size 2").status == 0
+    assert [len(tasks) for tasks in batches] == [2] * 4 and on_disk == [0, 1, 1, 2]
+    assert [row["passes"] for row in written()] == [4, 1, 2, 1]
+
+
+def test_json_prints_a_jobs_rows_in_order_also_when_it_is_finished(job):
+    Path("in.csv").write_text("prompt,length\na,3\nb,1\nc,2\n")
+    assert job("--input in.csv --json").rows == job("--input in.csv --json").rows == written()
+    assert [json.loads(line)["index"] for line in OUT.read_text().splitlines()] == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("keyword", "flag"), [("guidance", "--guidance 5"), ("cache", "--fast"), ("stop", "--stop a")]
+)
+def test_a_keyword_that_the_record_lacks_had_its_default(job, keyword, flag):
+    job()
+    path = Path("out.jsonl.job.json")
+    record = json.loads(path.read_text())
+    del record["sampling"][keyword], record["loading"]
+    path.write_text(json.dumps(record))
+    assert f"{keyword} " in job(flag).status and job().status == 0
+    path.write_text(json.dumps(record | {"sampling": record["sampling"] | {"later": 1}}))
+    assert "later 1, not None" in job().status
 
 
 @pytest.mark.parametrize("ending", [b"", b"\n", b"\0" * 5000], ids=["cut", "edited", "zeros"])
@@ -144,7 +164,7 @@ def test_a_rerun_makes_only_what_is_missing_under_the_first_seed(job, batches, e
     batches.clear()
     for _ in range(2):
         assert job("--batch-size 3 --pack moved.safetensors").status == 0
-        assert written() == whole and sum(map(len, batches)) == 7
+        assert written() == whole and sum(map(len, batches)) == 7 * 4
 
 
 def test_other_settings_are_refused_until_overwrite(job, tiny_with_tokenizer):
@@ -159,7 +179,7 @@ def test_other_settings_are_refused_until_overwrite(job, tiny_with_tokenizer):
         "--steer sports": "steer {}, not {'sports': None}",
         "--schedule 1,0": "schedule 'uniform', not [1.0, 0.0]",
         "--temperature 2": "temperature 0.8, not 2.0",
-        "--no-chat": "--chat left out",
+        "--no-gaps": "gaps True, not False",
         "--seed 2": "seed 1, not 2",
         "-n 2": "n 1, not 2",
         "--overwrite --length 500": "the model's limit",
@@ -207,7 +227,7 @@ def test_settings_carry_a_format_version(job):
 
 
 def test_a_job_stops_when_its_output_is_deleted(job, batches):
-    batches.before = lambda tasks: OUT.unlink()
+    batches.before = lambda tasks: OUT.unlink(missing_ok=True)
     assert "was deleted or replaced" in job("--batch-size 4").status
 
 
@@ -223,7 +243,7 @@ def test_running_out_of_memory_halves_the_batch(job, batches, run_out):
     batches.before = lambda tasks: len(tasks) > 2 and run_out()
     result = job("--seed 1 --batch-size 8")
     assert result.status == 0 and result.err.count("Out of memory") == 2
-    assert [len(batch) for batch in batches] == [2] * 12
+    assert [len(batch) for batch in batches] == [2] * 12 * 4
     assert written() == written(Path("roomy.jsonl"))
 
 
@@ -244,14 +264,13 @@ def test_a_failed_row_is_written_and_counted_and_spares_its_batchmates(job, batc
 
 
 def test_a_broken_device_stops_the_job_and_marks_no_row(job, batches):
-    batches.before = lambda tasks: batches and _raise(RuntimeError("CUDA error"))
+    batches.before = lambda tasks: len(batches) == 4 and _raise(RuntimeError("CUDA error"))
     with pytest.raises(RuntimeError, match="CUDA error"):
         job("--batch-size 4")
     assert ["error" in row for row in written()] == [False] * 4
 
 
-def test_memory_does_not_grow_with_the_input(tiny_engine, tmp_path, monkeypatch):
-    monkeypatch.setattr(job_module, "WINDOW_ROWS", 64)
+def test_memory_does_not_grow_with_the_input(tiny_engine, tmp_path):
     engine, peaks = tiny_engine("roberta"), []
     for count in (200, 2000):
         source, output = tmp_path / f"{count}.jsonl", tmp_path / f"{count}.out"

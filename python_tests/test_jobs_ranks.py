@@ -19,8 +19,8 @@ from test_cli import run
 from test_jobs import OUT, written
 
 from dlmengine import Engine
-from dlmengine.engine.core import Core
 from dlmengine.jobs import Rank, ledger, ranks
+from dlmengine.runtime import Scheduler
 
 # Token ids, so that no process spends seconds importing a tokenizer.
 PROMPTS = [[1 + i % 50] * (1 + i % 3) for i in range(200)]
@@ -124,19 +124,19 @@ def test_torchrun_resumes_after_one_of_two_ranks_is_killed():
 
 
 def test_the_number_of_ranks_may_change_and_a_rank_mends_a_torn_line(monkeypatch):
-    real = Core.run
+    real = Scheduler.step
 
     def while_another_rank_dies(*arguments):
         with OUT.open("a") as output:
             output.write('{"index": 199, "pro')
         return real(*arguments)
 
-    monkeypatch.setattr(Core, "run", while_another_rank_dies)
+    monkeypatch.setattr(Scheduler, "step", while_another_rank_dies)
     for number, count, is_whole in ((0, 3, False), (1, 2, False), (0, 2, True)):
         as_rank(monkeypatch, number, count)
         assert run(*JOB, "--batch-size", 32).status == 0
         assert (len(written()) == len(PROMPTS)) == is_whole
-    monkeypatch.setattr(Core, "run", real)
+    monkeypatch.setattr(Scheduler, "step", real)
     assert_as_if_unbroken()
 
 

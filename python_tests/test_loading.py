@@ -243,7 +243,9 @@ except Error as error:
 def test_the_real_checkpoint_writes_and_steers(name):
     engine = Engine.load(name)
     spec = engine.core.model.spec
-    ids = engine.core.codec.encode("The capital of France is[MASK]. It lies on the Seine.", False)
+    ids = engine.core.codec.encode(
+        "The capital of France is[MASK]. It lies on the Seine.", False
+    ).ids
     logits = engine.logits([ids])[0, ids.index(spec.mask_id) - spec.shift, : spec.mask_id]
     assert " Paris" in [engine.tokenizer.decode([i]) for i in logits.topk(5).indices.tolist()]
 

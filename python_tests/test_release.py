@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from dlmengine.cli import app
 from dlmengine.evaluate.sweep import load_table
 from dlmengine.fit.run import Run
 from dlmengine.latency.run import bench
+from dlmengine.steering.schedule import stretch
 
 RELEASE = DATA / "release_1"
 PACK = Pack.load(RELEASE / "pack.safetensors")
@@ -43,12 +45,24 @@ def command(tiny_with_tokenizer, tmp_path):
 )
 def test_seeds_give_the_releases_samples(tiny_engine, case):
     engine, options = tiny_engine(case["family"]), case["settings"] | {"pack": PACK}
-    mixed = engine.generate(mixed_requests(), **options)
+    call = engine.core.call(pack=PACK, keywords=case["settings"])
+    tasks = [with_the_old_clock(engine, call.task(request, 0)) for request in mixed_requests()]
+    mixed = [row.sample() for row in sorted(engine.core.finished(PACK, tasks), key=lambda r: r.key)]
     uniform = engine.generate(
         ["abc", "", "d[MASK*5]e"], steer=["sports", "negative"], seed=7, length=11, **options
     )
     found = [[sample.tokens, sample.text, sample.seed] for sample in mixed + uniform]
     assert found == case["mixed"] + case["uniform"]
+
+
+def with_the_old_clock(engine, task):
+    """The one correction: the confidence sampler's idle steps used up their share of a schedule."""
+    policy = engine.core.start(task).policy
+    if policy.ticks == policy.steps:
+        return task
+    busy = [step for block in policy.blocks for step, _ in block.reveals]
+    doses = [dose._replace(alpha=stretch(dose.alpha, policy.steps)[busy]) for dose in task.doses]
+    return replace(task, doses=doses)
 
 
 def test_a_half_done_job_resumes_to_the_same_rows(command):

@@ -5,6 +5,7 @@ import json
 import math
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,8 +15,9 @@ from torch.testing import assert_close
 
 from dlmengine import Engine
 from dlmengine.backbones.base import noise_level
-from dlmengine.samplers import Denoiser, Row, tokens
-from dlmengine.samplers.plan import Move, plan_row
+from dlmengine.runtime import Room, Row
+from dlmengine.samplers import POLICIES, Move, Offer, analytic, tokens
+from dlmengine.samplers.offers import draws_of
 from dlmengine.samplers.random import Purpose, seed_key, uniform
 
 CASES = [
@@ -39,18 +41,48 @@ OUR_NAMES = {
 SAMPLES = 3000
 
 
-def denoiser(engine, ids, count, steps, **keywords):
-    rows = [Row(ids, seed, steps) for seed in range(count)]
-    return Denoiser(engine.core.model, engine.core.sampling.updated(keywords), rows, None)
+def policy_of(engine, ids, seed=0, **keywords):
+    core = engine.core
+    sampling = core.sampling.updated(keywords)
+    return POLICIES[sampling.sampler](ids, seed, sampling, core.model.spec, core.recipe.rules)
 
 
-def after_one_move(engine, ids, count, steps, move=None, **keywords):
-    """The canvases [count, L] of as many seeds. `move` replaces the plan."""
-    run = denoiser(engine, ids, count, steps, **keywords)
-    if move:
-        run.plans, run.ticks = [p._replace(opens=0, moves=[move]) for p in run.plans], 1
-    next(run.run())
-    return torch.tensor(run.canvases())
+def passes(engine, ids, count, steps, **keywords):
+    rows = [Row(policy_of(engine, ids, seed, steps=steps, **keywords)) for seed in range(count)]
+    return rows, engine.core.passes(None, rows, Room(count, count * len(ids)))
+
+
+def after_one_move(engine, ids, count, steps, **keywords):
+    """The canvases [count, L] of as many seeds."""
+    rows, run = passes(engine, ids, count, steps, **keywords)
+    next(run)
+    return torch.tensor(np.array([row.policy.canvas for row in rows]))
+
+
+def offered(engine, ids, count, **move):
+    """What as many seeds draw at the masks, in a move that need not be a first one."""
+    rows, at = passes(engine, ids, count, 1)[0], np.flatnonzero(np.array(ids) == 64)
+    found = []
+    with engine.core.scheduler(None, Room(count, count * len(ids))) as scheduler:
+        for row in rows:
+            row.move, row.advance = Move(at, at, 0, 0, len(ids), **move), found.append
+            scheduler.add(row)
+        scheduler.step()
+    return found
+
+
+def blind_moves(policy):
+    """Its moves, if the first token is always drawn and SEDD's never fires."""
+    row = Row(policy)
+    while not row.is_done:
+        yield row.move
+        row.advance(Offer(*np.zeros((2, len(row.move.at)), np.int64)))
+
+
+def draws(engine, count, **keywords):
+    at = np.arange(count)
+    ask = policy_of(engine, [64, 92], **keywords), Move(at, at, 0, 0, count, 1)
+    return draws_of([ask], engine.device)
 
 
 def assert_follows(outcomes, law):
@@ -111,8 +143,8 @@ def test_transition_laws_match_the_oracle(tiny_engine, family, step):
     logits[:, mask] = -torch.inf
     reveal = (expected[f"{step}.dt"] / t).double().expand(len(logits))
     if family == "sedd":
-        reveal = tokens.reveal_probability(logits, reveal)
-    weights = tokens.choices(logits, engine.core.sampling, may_sync=True).weights
+        reveal = analytic.reveal_probability(logits, reveal)
+    weights = tokens.choices(logits, draws(engine, len(logits))).weights
     law = reveal[:, None] * weights / weights.sum(1, keepdim=True)
     law[:, mask] = 1 - reveal
     assert_close(law.float(), expected[f"{step}.probs"][ids == mask], atol=5e-5, rtol=5e-5)
@@ -122,37 +154,36 @@ def test_transition_laws_match_the_oracle(tiny_engine, family, step):
 def test_sedds_step_and_noise_removal_draw_from_the_oracles_law(tiny_engine, key):
     expected = load_file(DATA / "sedd" / "expected.safetensors")
     ids, t = expected["input_ids"][1], expected[f"{key}.t"].item()
-    rate = 0 if key == "denoise" else expected[f"{key}.dt"].item() / t
-    move = Move(int(key == "denoise"), len(ids), len(ids), len(ids), t, rate)
-    after = after_one_move(tiny_engine("sedd"), ids.tolist(), 1000, 1, move)
-    masked = ids == 64
-    assert (after[:, ~masked] == ids[~masked]).all()
-    for drawn, law in zip(after.T[masked], expected[f"{key}.probs"][1][masked], strict=True):
+    rate = math.inf if key == "denoise" else expected[f"{key}.dt"].item() / t
+    found = offered(tiny_engine("sedd"), ids.tolist(), 1000, time=t, rate=rate)
+    after = np.array([np.where(offer.scores > 0, offer.tokens, 64) for offer in found])
+    for drawn, law in zip(after.T, expected[f"{key}.probs"][1][ids == 64], strict=True):
         assert_follows(drawn.tolist(), law)
 
 
 def test_mdlms_noise_removal_is_the_oracles_argmax(tiny_engine):
     expected = load_file(DATA / "mdlm" / "expected.safetensors")
     for ids, best in zip(expected["input_ids"].tolist(), expected["denoise.tokens"], strict=True):
-        move = Move(1, len(ids), len(ids), len(ids), 1e-5)
-        assert (after_one_move(tiny_engine("mdlm"), ids, 3, 1, move) == best).all()
+        for offer in offered(tiny_engine("mdlm"), ids, 3, time=1e-5, is_greedy=True):
+            assert offer.tokens.tolist() == best[torch.tensor(ids) == 64].tolist()
 
 
 def test_sedds_grid_runs_from_one_to_epsilon(tiny_engine):
-    moves = denoiser(tiny_engine("sedd"), [64] * 4, 1, 8).plans[0].moves
+    moves = list(blind_moves(policy_of(tiny_engine("sedd"), [64] * 4, steps=8)))
     grid = torch.linspace(1, 1e-5, 9, dtype=torch.float64)
     assert [move.time for move in moves] == pytest.approx(grid.tolist())
     assert [m.rate for m in moves[:-1]] == pytest.approx((1 - grid[1:] / grid[:-1]).tolist())
+    assert moves[-1].rate == math.inf
 
 
 @pytest.mark.parametrize(("family", "last_time"), [("mdlm", 1e-5), ("dream", 0)])
 def test_ancestral_masks_survive_to_time_t_with_probability_t(tiny_engine, family, last_time):
     engine = tiny_engine(family)
-    spec, sampling = engine.core.model.spec, engine.core.sampling.updated({"sampler": "ancestral"})
-    steps = Counter()
+    masks, steps = [engine.core.model.spec.mask_id] * 100_000, Counter()
     for seed in range(10):
-        plan = plan_row(Row([spec.mask_id] * 100_000, seed, 7), sampling, spec)
-        steps.update({move.step: move.count for move in plan.moves})
+        for move in blind_moves(policy_of(engine, masks, seed, sampler="ancestral", steps=7)):
+            steps[move.step] += len(move.at)
+            assert move.is_greedy == (move.step == 7) and move.clock == min(move.step, 6)
     law = dict.fromkeys(range(7), (1 - last_time) / 7) | {7: last_time}
     if family == "dream":  # its grid ends at 1e-3, and its last step takes all that is left
         law = dict.fromkeys(range(6), 0.999 / 7) | {6: 0.999 / 7 + 0.001}
@@ -173,8 +204,9 @@ def test_ancestral_samples_follow_the_chain_of_conditionals(tiny_engine):
     for a, b in itertools.product(range(mask), repeat=2):
         orders = start[0, a] * left[a, 1, b] + start[1, b] * right[b, 0, a]
         law[a, b] = float(start[0, a] * start[1, b] / 2 + orders / 4)
-    canvases = denoiser(engine, [*prompt, mask, mask], SAMPLES, 2, **settings).finish()
-    assert_follows([tuple(canvas[2:]) for canvas in canvases], law)
+    rows, run = passes(engine, [*prompt, mask, mask], SAMPLES, 2, **settings)
+    list(run)
+    assert_follows([tuple(row.policy.canvas[2:].tolist()) for row in rows], law)
 
 
 @pytest.mark.parametrize(
@@ -207,8 +239,7 @@ def test_the_first_reveal_follows_the_orders_law(tiny_engine, family, order, fil
     law = {(y, mask): float(q) for y, q in enumerate((joint * wins).sum(1))}
     law |= {(mask, y): float(q) for y, q in enumerate((joint * (1 - wins)).sum(0))}
 
-    move = Move(step=0, count=1, candidates=2, visible=len(ids), time=1)
-    after = after_one_move(engine, ids, SAMPLES, 2, move, order=order, temperature=1.5, **filters)
+    after = after_one_move(engine, ids, SAMPLES, 100, order=order, temperature=1.5, **filters)
     assert_follows([(canvas[2], canvas[4]) for canvas in after.tolist()], law)
 
 
@@ -238,25 +269,34 @@ def test_an_empty_canvas_is_one_tie(tiny_engine, family):
         assert first.tokens.index(engine.core.model.spec.mask_id) == 1
 
 
-@pytest.mark.parametrize("may_sync", [True, False])
 @pytest.mark.parametrize("top_p", [None, 0.05, 0.7])
 @pytest.mark.parametrize("top_k", [None, 1, 5, 1000])
-def test_filters_keep_what_dreams_keep(tiny_engine, top_k, top_p, may_sync):
-    sampling = tiny_engine("dream").core.sampling.updated({"top_k": top_k, "top_p": top_p})
+def test_filters_keep_what_dreams_keep(tiny_engine, top_k, top_p):
+    own = draws(tiny_engine("dream"), 6, top_p=top_p)
+    own.table["top_k"] = min(top_k or 200, 200)
     logits = torch.randn(6, 200, generator=torch.Generator().manual_seed(0)) * 2
     for each in (logits, logits.round(), logits.clamp(max=0)):  # with no, some and many ties
-        weights, ids = tokens.choices(each, sampling, may_sync)
+        weights, ids = tokens.choices(each, own)
         if ids is not None:
             weights = torch.zeros(6, 200, dtype=torch.float64).scatter(1, ids, weights)
-        expected = filtered(each.double(), sampling.temperature, top_p, top_k)
+        expected = filtered(each.double(), 0.7, top_p, top_k)
         assert_close(weights / weights.sum(1, keepdim=True), expected)
+
+
+def test_each_position_may_have_filters_of_its_own(tiny_engine):
+    own = draws(tiny_engine("dream"), 4)
+    settings = [(0.5, 0.6, 3), (2, 1, 40), (1, 0.9, 96), (1, 1, 96)]
+    own.table[["temperature", "top_p", "top_k"]] = settings
+    logits = torch.randn(4, 96, generator=torch.Generator().manual_seed(0)) * 2
+    for row, weights, each in zip(logits, tokens.choices(logits, own)[0], settings, strict=True):
+        assert_close(weights / weights.sum(), filtered(row.double(), *each))
 
 
 def test_tokens_too_rare_for_float32_can_be_drawn(tiny_engine):
     logits = torch.tensor([[0, math.log(1e-9), 0]]).expand(3, 3)
     luck = 0.5 + torch.tensor([-1e-9, 0, 1e-9], dtype=torch.float64)
-    drawn, _ = tokens.draw(logits, luck, None, tiny_engine("mdlm").core.sampling, may_sync=True)
-    assert drawn.tolist() == [0, 1, 2]
+    weights = tokens.choices(logits, draws(tiny_engine("mdlm"), 3, top_k=3)).weights
+    assert tokens.inverse_cdf(weights, luck)[:, 0].tolist() == [0, 1, 2]
 
 
 def test_uniforms_are_even_and_unrelated_to_their_neighbours():

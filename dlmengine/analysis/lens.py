@@ -11,8 +11,7 @@ from dlmengine.backbones.base import noise_level
 from dlmengine.engine import Engine
 from dlmengine.errors import NumericError
 from dlmengine.fit.dynamics import Trajectory
-from dlmengine.fit.words import barred
-from dlmengine.samplers.step import LOGITS_AT_ONCE
+from dlmengine.samplers.offers import LOGITS_AT_ONCE, barred
 from dlmengine.steering.optimal import Array
 
 
@@ -37,13 +36,13 @@ def _agreement(model: Backbone, trajectory: Trajectory) -> tuple[Tensor, Tensor]
     sigma = noise_level(torch.tensor(trajectory.times, device=device))
 
     hits = torch.zeros(spec.depth, len(ids), dtype=torch.float64, device=device)
-    x, context = model.embed(ids, real, sigma)
+    x, context = model.embed(model.whole(ids, real, sigma))
     for layer, block in enumerate(model.blocks):
-        x = block(x, context, None)
+        x = block(x, context)
         features = model.finish(x, context)[look, source]
         if not features.isfinite().all():
             raise NumericError(f"The model's states are not finite in {model.dtype}.")
         parts = features.split(max(LOGITS_AT_ONCE // spec.vocabulary, 1))
-        guess = torch.cat([barred(model, model.head(part)).argmax(1) for part in parts])
+        guess = torch.cat([barred(model.head(part), spec.barred_ids).argmax(1) for part in parts])
         hits[layer].index_add_(0, look, (guess == ids[-1, position]).double())
     return hits.cpu(), look.bincount(minlength=len(ids)).cpu()

@@ -14,13 +14,12 @@ import torch
 from dlmengine.analysis.ablation import Cut, ablate, layer_windows
 from dlmengine.analysis.lens import logit_lens
 from dlmengine.engine import Engine, Request
-from dlmengine.engine.tasks import batches
 from dlmengine.errors import check_format, unknown
 from dlmengine.evaluate.store import locked
 from dlmengine.evaluate.sweep import sweep_settings
 from dlmengine.evaluate.trials import Trials
 from dlmengine.files import PathLike, read_json, write_json
-from dlmengine.fit.dynamics import Trajectory, trajectories
+from dlmengine.fit.dynamics import Trajectory, trajectories_in_batches
 from dlmengine.fit.probing import accuracy_by_layer
 from dlmengine.fit.run import Run
 from dlmengine.fit.words import promoted_words
@@ -107,8 +106,8 @@ def _lens(run: Run, engine: Engine, pack: Pack, samples: int) -> list[list[float
 
     def generated() -> Iterator[Trajectory]:
         with progress("Reading each layer", samples, "samples") as advance:
-            for batch in batches(tasks, None, engine.device.type):
-                for one in trajectories(engine, call, [tasks[i] for i in batch], LENS_LOOKS + 1):
+            for _, found in trajectories_in_batches(engine, call, tasks, LENS_LOOKS + 1):
+                for one in found:
                     yield one
                     advance(1)
 

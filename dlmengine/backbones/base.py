@@ -1,15 +1,16 @@
-"""What every backbone shares: its description, and the loop over blocks that calls the op."""
+"""What every backbone shares: its description, and the loop over blocks that calls the taps."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dlmengine.backbones.layers import Context, pick
 from dlmengine.errors import LoadError
-from dlmengine.steering import Steering
+from dlmengine.layers.attention import Attention
+from dlmengine.layers.linear import Embedding
+from dlmengine.layers.passes import Context, Pass, Tokens
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,11 @@ class Spec:
             if not 0 <= token < self.vocabulary:
                 raise LoadError(f"config.json: the special token {token} is not in the vocabulary.")
 
-
-class Edit(NamedTuple):
-    """How one forward pass is steered. `row` and `step` [B] find each row's α in the table."""
-
-    steering: Steering
-    row: Tensor
-    step: Tensor
-    mask: Tensor | None
+    def positions(self, ids: Any, is_real: Any) -> Any:
+        """Each token's, from 0, for arrays or tensors [B, L]. Padding has -1."""
+        # A framed model knows its padding by the id, wherever that stands.
+        counted = is_real & (ids != self.pad_id) if self.frame else is_real
+        return counted.cumsum(1) * counted - 1
 
 
 def noise_level(time: Tensor) -> Tensor:
@@ -54,7 +52,7 @@ class Backbone(nn.Module):
     spec: Spec
     blocks: nn.ModuleList
     head: nn.Module  # affine, from `finish`'s output to logits
-    embedding: Tensor
+    embedding: Embedding
     unused_tensors: Collection[str] = ()  # which a checkpoint may hold
 
     @property
@@ -65,44 +63,41 @@ class Backbone(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.embedding.dtype
 
-    def embed(
-        self, ids: Tensor, real: Tensor | None, sigma: Tensor | None
-    ) -> tuple[Tensor, Context]:
+    @property
+    def key_shapes(self) -> list[tuple[int, int]]:
+        """Each layer's key heads and their size: what a cache holds for a token."""
+        return [(m.key_heads, m.size) for m in self.modules() if isinstance(m, Attention)]
+
+    def embed(self, run: Pass) -> tuple[Tensor, Context]:
         raise NotImplementedError
 
     def finish(self, x: Tensor, context: Context) -> Tensor:
         raise NotImplementedError
 
-    def forward(
-        self,
-        ids: Tensor,
-        real: Tensor | None = None,
-        sigma: Tensor | None = None,
-        at: Tensor | None = None,
-        edit: Edit | None = None,
-    ) -> Tensor:
-        """Return the head's input: [B, L, d], or [B, C, d] for the positions `at` [B, C].
+    def whole(self, ids: Tensor, real: Tensor | None = None, sigma: Tensor | None = None) -> Pass:
+        """The plain pass over `ids` [B, L], where `real` is false at padding."""
+        is_real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
+        sees = None if real is None else real[:, None, None, :]
+        return Pass(ids, Tokens(self.spec.positions(ids, is_real), sees), sigma)
 
-        `real` [B, L] is false at padding.
-        """
-        x, context = self.embed(ids, real, sigma)
+    def forward(self, run: Pass) -> Tensor:
+        """Return the head's input at the wanted tokens."""
+        x, context = self.embed(run)
         for layer, block in enumerate(self.blocks):
-            # Nothing reads the last block's other positions, so it skips their queries and MLP.
-            only = at if layer == self.spec.depth - 1 else None
-            x = block(x, context, only)
-            if edit is not None:
-                mask = None if edit.mask is None else pick(edit.mask, only)
-                edit.steering._edit(x, layer, edit.row, edit.step, mask)
+            if run.wanted is not None and layer == self.spec.depth - 1:
+                # Nothing reads the last block's other tokens, so it skips their queries and MLP.
+                context = context._replace(queries=run.wanted)
+            x = block(x, context)
+            for tap in run.taps:
+                tap(x, layer, context.queries)
         return self.finish(x, context)
 
-    def states(
-        self, ids: Tensor, real: Tensor | None, sigma: Tensor | None, layers: Collection[int]
-    ) -> dict[int, Tensor]:
+    def states(self, run: Pass, layers: Collection[int]) -> dict[int, Tensor]:
         """The unsteered outputs of the given blocks. Later blocks are not run."""
-        x, context = self.embed(ids, real, sigma)
+        x, context = self.embed(run)
         found = {}
         for layer in range(max(layers, default=-1) + 1):
-            x = self.blocks[layer](x, context, None)
+            x = self.blocks[layer](x, context)
             if layer in layers:
                 found[layer] = x
         return found

@@ -9,10 +9,10 @@ from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.layers import Attention, Context, frequencies, key_mask, pick, rotation
 from dlmengine.backbones.weights import Weights
 from dlmengine.errors import validate
-from dlmengine.layers.linear import Linear
+from dlmengine.layers.passes import Context, Pass
+from dlmengine.layers.rotation import frequencies, rotation
 
 TIME_FEATURES = 256
 MODULATIONS = 6  # a block's: shift, scale and gate, for attention and then for the MLP
@@ -68,16 +68,18 @@ class Block(nn.Module):
         self.attention_norm = weights.take(f"{name}.norm1.weight", d)
         qkv = weights.borrow(f"{name}.attn_qkv.weight", 3 * d, d).chunk(3)
         is_last = layer == config.n_blocks - 1
-        self.attention = Attention(qkv, None, config.n_heads, is_last, weights.tuned)
+        self.attention = weights.attention(qkv, None, config.n_heads, layer, is_last)
         self.mix = weights.linear(f"{name}.attn_out", d, d, bias=False)
         self.mlp_norm = weights.take(f"{name}.norm2.weight", d)
         self.up = weights.linear(f"{name}.mlp.0", d, 4 * d, gelu="tanh")
         self.down = weights.linear(f"{name}.mlp.2", 4 * d, d)
 
-    def forward(self, x: Tensor, context: Context, at: Tensor | None) -> Tensor:
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = context.modulation[self.own]
-        attended = self.attention(modulated_norm(x, self.attention_norm, shift, scale), context, at)
-        x = torch.addcmul(pick(x, at), gate, self.mix(attended))
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        modulation, queries = context.modulation[self.own], context.queries
+        shift, scale = map(context.run.shown.by_lane, modulation[:2])
+        gate, mlp_shift, mlp_scale, mlp_gate = map(queries.by_lane, modulation[2:])
+        attended = self.attention(modulated_norm(x, self.attention_norm, shift, scale), context)
+        x = torch.addcmul(queries.pick(x), gate, self.mix(attended))
         wide = self.up(modulated_norm(x, self.mlp_norm, mlp_shift, mlp_scale))
         return x.addcmul_(mlp_gate, self.down(wide))
 
@@ -100,8 +102,8 @@ class DiT(Backbone):
             is_rotary=True,
         )
         # The largest tensors come first, while there is room for their passing copies.
-        self.head = weights.linear(f"{prefix}output_layer.linear", d, vocabulary)
-        self.embedding = weights.take(f"{prefix}vocab_embed.embedding", vocabulary, d)
+        self.head = weights.head(f"{prefix}output_layer.linear", d, vocabulary, bias=True)
+        self.embedding = weights.embedding(f"{prefix}vocab_embed.embedding", vocabulary, d)
         self.head_norm = weights.take(f"{prefix}output_layer.norm_final.weight", d)
 
         # The stored frequencies are only checked: they must stay float32 in every dtype.
@@ -116,11 +118,7 @@ class DiT(Backbone):
         names = [f"{prefix}blocks.{n}" for n in range(config.n_blocks)]
         widths = {f"{name}.adaLN_modulation": MODULATIONS * d for name in names}
         widths[f"{prefix}output_layer.adaLN_modulation"] = 2 * d
-        self.adaptive = Linear(
-            torch.cat([weights.borrow(f"{name}.weight", n, small) for name, n in widths.items()]),
-            torch.cat([weights.take(f"{name}.bias", n) for name, n in widths.items()]),
-            weights.tuned,
-        )
+        self.adaptive = weights.merged(*weights.borrow_all(widths, small, bias=True))
         self.timeless = self.modulation(torch.zeros(1, device=weights.device))
         self.blocks = nn.ModuleList(Block(config, weights, name, n) for n, name in enumerate(names))
 
@@ -130,18 +128,17 @@ class DiT(Backbone):
         condition = F.silu(self.time_down(F.silu(self.time_up(features))))
         return self.adaptive(condition).float().split(self.spec.width, -1)
 
-    def embed(
-        self, ids: Tensor, real: Tensor | None, sigma: Tensor | None
-    ) -> tuple[Tensor, Context]:
+    def embed(self, run: Pass) -> tuple[Tensor, Context]:
         modulation = self.timeless
         if self.spec.is_timed:
-            assert sigma is not None
-            modulation = self.modulation(sigma)
-        context = Context(key_mask(real), rotation(ids, real, self.frequencies), modulation)
-        return F.embedding(ids, self.embedding).float(), context
+            assert run.sigma is not None
+            modulation = self.modulation(run.sigma)
+        turn = rotation(run.shown.positions, self.frequencies)
+        return self.embedding(run.ids).float(), Context(run, run.shown, turn, modulation)
 
     def finish(self, x: Tensor, context: Context) -> Tensor:
-        return modulated_norm(x, self.head_norm, *context.modulation[-2:])
+        shift, scale = map(context.queries.by_lane, context.modulation[-2:])
+        return modulated_norm(x, self.head_norm, shift, scale)
 
 
 def build_mdlm(config: dict[str, Any], weights: Weights) -> Backbone:

@@ -2,14 +2,16 @@
 
 from typing import Any, Literal, NamedTuple
 
-import torch.nn.functional as F
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.layers import Context, frequencies, key_mask, pick, rotation
 from dlmengine.backbones.weights import Weights
 from dlmengine.errors import validate
+from dlmengine.layers.mlp import GatedMLP
+from dlmengine.layers.norms import RMSNorm
+from dlmengine.layers.passes import Context, Pass
+from dlmengine.layers.rotation import frequencies, rotation
 
 
 class Config(BaseModel):
@@ -110,14 +112,8 @@ DREAM = Layout(
 )
 
 
-class Norm(nn.Module):
-    def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        super().__init__()
-        self.weight = weights.take(f"{name}.weight", config.hidden_size)
-        self.epsilon = config.rms_norm_eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.epsilon)
+def norm(config: Config, weights: Weights, name: str) -> RMSNorm:
+    return RMSNorm(weights.take(f"{name}.weight", config.hidden_size), config.rms_norm_eps)
 
 
 class Block(nn.Module):
@@ -130,20 +126,21 @@ class Block(nn.Module):
             for part in (*layout.norms, *layout.attention, *layout.mlp)
         )
         is_last = layer == config.num_hidden_layers - 1
-        self.attention_norm = Norm(config, weights, first)
+        self.attention_norm = norm(config, weights, first)
         self.attention = weights.attention(
-            {q: d, k: keys, v: keys}, d, layout.qkv_bias, heads, is_last
+            *weights.borrow_all({q: d, k: keys, v: keys}, d, layout.qkv_bias), heads, layer, is_last
         )
         self.mix = weights.linear(mix, d, d, bias=False)
-        self.mlp_norm = Norm(config, weights, second)
-        self.gate = weights.linear(gate, d, wide, bias=False)
-        self.up = weights.linear(up, d, wide, bias=False)
-        self.down = weights.linear(down, wide, d, bias=False)
+        self.mlp_norm = norm(config, weights, second)
+        self.mlp = GatedMLP(
+            weights.linear(gate, d, wide, bias=False),
+            weights.linear(up, d, wide, bias=False),
+            weights.linear(down, wide, d, bias=False),
+        )
 
-    def forward(self, x: Tensor, context: Context, at: Tensor | None) -> Tensor:
-        x = self.mix(self.attention(self.attention_norm(x), context, at)).add_(pick(x, at))
-        normed = self.mlp_norm(x)
-        return self.down(F.silu(self.gate(normed), inplace=True).mul_(self.up(normed))).add_(x)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = self.mix(self.attention(self.attention_norm(x), context)).add_(context.queries.pick(x))
+        return self.mlp(self.mlp_norm(x)).add_(x)
 
 
 class Llama(Backbone):
@@ -165,20 +162,18 @@ class Llama(Backbone):
             is_rotary=True,
         )
         # The largest tensors come first, while there is room for their passing copies.
-        self.head = weights.linear(layout.head, d, vocabulary, bias=False)
-        self.embedding = weights.take(f"{layout.embedding}.weight", vocabulary, d)
+        self.head = weights.head(layout.head, d, vocabulary, bias=False)
+        self.embedding = weights.embedding(f"{layout.embedding}.weight", vocabulary, d)
         half = d // config.num_attention_heads // 2
         self.frequencies = frequencies(half, config.rope_theta, weights.device)
         self.blocks = nn.ModuleList(
             Block(layout, config, weights, n) for n in range(self.spec.depth)
         )
-        self.final_norm = Norm(config, weights, layout.final_norm)
+        self.final_norm = norm(config, weights, layout.final_norm)
 
-    def embed(
-        self, ids: Tensor, real: Tensor | None, sigma: Tensor | None
-    ) -> tuple[Tensor, Context]:
-        context = Context(key_mask(real), rotation(ids, real, self.frequencies))
-        return F.embedding(ids, self.embedding), context
+    def embed(self, run: Pass) -> tuple[Tensor, Context]:
+        context = Context(run, run.shown, rotation(run.shown.positions, self.frequencies))
+        return self.embedding(run.ids), context
 
     def finish(self, x: Tensor, context: Context) -> Tensor:
         return self.final_norm(x)

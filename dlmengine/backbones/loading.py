@@ -1,38 +1,16 @@
-"""From a config to a backbone: recognise it, check every tensor and the memory, then load."""
+"""From a config to a backbone: check every tensor and the memory, then load."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import psutil
 import torch
 
-from dlmengine.backbones import dit, llama, roberta
 from dlmengine.backbones.base import Backbone
 from dlmengine.backbones.checkpoint import Checkpoint
-from dlmengine.backbones.weights import Manifest, RandomWeights, StoredWeights, Weights
+from dlmengine.backbones.families import builder_for
+from dlmengine.backbones.weights import Manifest, RandomWeights, StoredWeights
 from dlmengine.errors import LoadError
-
-Builder = Callable[[dict[str, Any], Weights], Backbone]
-
-BUILDERS: dict[str, Builder] = {
-    "roberta": roberta.build,
-    "mdlm": dit.build_mdlm,
-    "sedd": dit.build_sedd,
-    "llada": llama.build_llada,
-    "dream": llama.build_dream,
-}
-
-
-def builder_for(config: dict[str, Any]) -> Builder:
-    # SEDD ships its training config, which names no model type.
-    is_sedd = "model_type" not in config and "graph" in config
-    family = "sedd" if is_sedd else str(config.get("model_type")).lower()
-    if family not in BUILDERS:
-        raise LoadError(
-            f"config.json: model_type is {config.get('model_type')!r}. "
-            f"dlmengine runs these: {', '.join(BUILDERS)}."
-        )
-    return BUILDERS[family]
 
 
 def dry_run(config: dict[str, Any]) -> tuple[Backbone, Manifest]:

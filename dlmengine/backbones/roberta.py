@@ -7,10 +7,10 @@ from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.layers import Context, key_mask, pick
 from dlmengine.backbones.weights import Weights
 from dlmengine.errors import validate
-from dlmengine.layers.linear import Linear
+from dlmengine.layers.norms import LayerNorm
+from dlmengine.layers.passes import Context, Pass
 
 UNKNOWN_ID = 3
 
@@ -35,15 +35,9 @@ class Config(BaseModel):
     is_decoder: Literal[False] = False
 
 
-class Norm(nn.Module):
-    def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        super().__init__()
-        self.weight = weights.take(f"{name}.weight", config.hidden_size)
-        self.bias = weights.take(f"{name}.bias", config.hidden_size)
-        self.epsilon = config.layer_norm_eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)
+def norm(config: Config, weights: Weights, name: str) -> LayerNorm:
+    weight, bias = (weights.take(f"{name}.{p}", config.hidden_size) for p in ("weight", "bias"))
+    return LayerNorm(weight, bias, config.layer_norm_eps)
 
 
 class Block(nn.Module):
@@ -54,21 +48,21 @@ class Block(nn.Module):
             config.hidden_size,
             config.intermediate_size,
         )
+        qkv = {f"{name}.attention.self.{part}": d for part in ("query", "key", "value")}
         self.attention = weights.attention(
-            {f"{name}.attention.self.{part}": d for part in ("query", "key", "value")},
-            d,
-            bias=True,
+            *weights.borrow_all(qkv, d, bias=True),
             heads=config.num_attention_heads,
+            layer=layer,
             is_last=layer == config.num_hidden_layers - 1,
         )
         self.mix = weights.linear(f"{name}.attention.output.dense", d, d)
-        self.attention_norm = Norm(config, weights, f"{name}.attention.output.LayerNorm")
+        self.attention_norm = norm(config, weights, f"{name}.attention.output.LayerNorm")
         self.up = weights.linear(f"{name}.intermediate.dense", d, wide, gelu="none")
         self.down = weights.linear(f"{name}.output.dense", wide, d)
-        self.mlp_norm = Norm(config, weights, f"{name}.output.LayerNorm")
+        self.mlp_norm = norm(config, weights, f"{name}.output.LayerNorm")
 
-    def forward(self, x: Tensor, context: Context, at: Tensor | None) -> Tensor:
-        x = self.attention_norm(self.mix(self.attention(x, context, at)).add_(pick(x, at)))
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = self.attention_norm(self.mix(self.attention(x, context)).add_(context.queries.pick(x)))
         return self.mlp_norm(self.down(self.up(x)).add_(x))
 
 
@@ -98,26 +92,23 @@ class Roberta(Backbone):
             barred_ids=(mask, start, pad, end, UNKNOWN_ID),
             frame=(start, end),
         )
-        self.embedding = weights.take(f"{name}.word_embeddings.weight", vocabulary, d)
+        self.embedding = weights.embedding(f"{name}.word_embeddings.weight", vocabulary, d)
         self.positions = (
             weights.take(f"{name}.position_embeddings.weight", config.max_position_embeddings, d)
             + weights.take(f"{name}.token_type_embeddings.weight", config.type_vocab_size, d)[0]
         )
-        self.embedding_norm = Norm(config, weights, f"{name}.LayerNorm")
+        self.embedding_norm = norm(config, weights, f"{name}.LayerNorm")
         self.blocks = nn.ModuleList(Block(config, weights, n) for n in range(self.spec.depth))
         self.dense = weights.linear("lm_head.dense", d, d, gelu="none")
-        self.head_norm = Norm(config, weights, "lm_head.layer_norm")
+        self.head_norm = norm(config, weights, "lm_head.layer_norm")
         bias = weights.take("lm_head.bias", vocabulary)
-        self.head = Linear(self.embedding, bias, weights.tuned, shared=True)
+        self.head = weights.tied_head(self.embedding, bias)
 
-    def embed(
-        self, ids: Tensor, real: Tensor | None, sigma: Tensor | None
-    ) -> tuple[Tensor, Context]:
-        # RoBERTa numbers positions from just above the pad id, and skips pads.
-        counted = ids != self.spec.pad_id if real is None else (ids != self.spec.pad_id) & real
-        positions = counted.cumsum(1) * counted + self.spec.pad_id
-        x = F.embedding(ids, self.embedding) + F.embedding(positions, self.positions)
-        return self.embedding_norm(x), Context(key_mask(real))
+    def embed(self, run: Pass) -> tuple[Tensor, Context]:
+        # RoBERTa numbers positions from just above the pad id.
+        positions = run.shown.positions + (self.spec.pad_id + 1)
+        x = self.embedding(run.ids) + F.embedding(positions, self.positions)
+        return self.embedding_norm(x), Context(run, run.shown)
 
     def finish(self, x: Tensor, context: Context) -> Tensor:
         return self.head_norm(self.dense(x))

@@ -2,14 +2,16 @@
 
 import hashlib
 import math
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from dlmengine.backbones.checkpoint import Checkpoint
-from dlmengine.backbones.layers import Attention
-from dlmengine.layers.linear import Linear, onednn_serves
+from dlmengine.errors import LoadError
+from dlmengine.layers.attention import Attention
+from dlmengine.layers.linear import Embedding, Linear, onednn_serves
 
 
 class Weights:
@@ -33,17 +35,53 @@ class Weights:
         gelu: Literal["none", "tanh"] | None = None,
     ) -> Linear:
         weight = (self.borrow if self.repacks else self.take)(f"{name}.weight", outputs, inputs)
-        return Linear(
-            weight, self.take(f"{name}.bias", outputs) if bias else None, self.tuned, gelu
-        )
+        return self.linear_of(weight, self.take(f"{name}.bias", outputs) if bias else None, gelu)
 
-    def attention(
-        self, outputs: dict[str, int], inputs: int, bias: bool, heads: int, is_last: bool
-    ) -> Attention:
-        """`outputs` has the names and widths of the query, key and value maps."""
+    def embedding(self, name: str, vocabulary: int, width: int) -> Embedding:
+        return Embedding(self.take(name, vocabulary, width))
+
+    def head(self, name: str, width: int, vocabulary: int, bias: bool) -> Linear:
+        return self.linear(name, width, vocabulary, bias)
+
+    def tied_head(self, embedding: Embedding, bias: Tensor | None) -> Linear:
+        return self.linear_of(embedding.table, bias, shared=True)
+
+    def linear_of(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        gelu: Literal["none", "tanh"] | None = None,
+        shared: bool = False,
+    ) -> Linear:
+        """Every linear map of every backbone is made here."""
+        return Linear(weight, bias, self.tuned, gelu, shared)
+
+    def borrow_all(
+        self, outputs: Mapping[str, int], inputs: int, bias: bool
+    ) -> tuple[list[Tensor], list[Tensor] | None]:
+        """The weights and biases of maps that read one input, given their names and widths."""
         weights = [self.borrow(f"{name}.weight", n, inputs) for name, n in outputs.items()]
         biases = [self.take(f"{name}.bias", n) for name, n in outputs.items()] if bias else None
-        return Attention(weights, biases, heads, is_last, self.tuned)
+        return weights, biases
+
+    def merged(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> Linear:
+        """Several maps as one product."""
+        return self.linear_of(torch.cat(list(weights)), torch.cat(list(biases)) if biases else None)
+
+    def attention(
+        self,
+        qkv: Sequence[Tensor],
+        biases: Sequence[Tensor] | None,
+        heads: int,
+        layer: int,
+        is_last: bool,
+    ) -> Attention:
+        if len(qkv[0]) % heads:
+            raise LoadError(f"config.json: {heads} heads do not divide {len(qkv[0])} channels.")
+        size, first = len(qkv[0]) // heads, int(is_last)
+        query = self.merged(qkv[:1], biases and biases[:1]) if is_last else None
+        project = self.merged(qkv[first:], biases and biases[first:])
+        return Attention(project, query, heads, len(qkv[1]) // size, size, layer)
 
 
 class Manifest(Weights):

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from dlmengine.cli import options
 from dlmengine.cli.output import say
+from dlmengine.cli.sampling import with_sampling_flags
 from dlmengine.errors import InputError
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_SAMPLES_PER_PROMPT, MAX_SEED, whole_number
 
@@ -21,10 +22,7 @@ logger = logging.getLogger(__name__)
 CACHED_CPU_KERNELS = 32
 
 
-def _or_off(help: str, metavar: str = "N|off") -> Any:
-    return Option(help=help, metavar=metavar)
-
-
+@with_sampling_flags
 def generate(
     prompts: Annotated[
         list[str] | None,
@@ -55,28 +53,13 @@ def generate(
     overwrite: Annotated[bool, Option("--overwrite", help="Start --output afresh.")] = False,
     batch_size: Annotated[int | None, Option(help="Default: by the rows' length.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON row a line.")] = False,
-    watch: Annotated[bool, Option("--watch", help="Draw each step, on stderr.")] = False,
-    sampler: Annotated[str | None, Option(help="ancestral, analytic or confidence.")] = None,
-    length: Annotated[int | None, Option(help="Tokens to generate.")] = None,
-    steps: Annotated[str | None, _or_off("Denoising steps; off is one for each mask.")] = None,
-    block: Annotated[str | None, _or_off("Write left to right, N tokens at a time.")] = None,
-    lookahead: Annotated[str | None, _or_off("Masks shown after the block; off is all.")] = None,
-    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None,
-    top_k: Annotated[str | None, _or_off("Draw from the N likeliest tokens.")] = None,
-    top_p: Annotated[str | None, _or_off("Draw from the likeliest of mass P.", "P|off")] = None,
-    guidance: Annotated[float | None, Option(help="Classifier-free guidance; 0 is off.")] = None,
-    order: Annotated[
-        str | None, Option(help="low_confidence, entropy, margin, max_prob or random.")
-    ] = None,
-    order_temperature: Annotated[float | None, Option(help="Noise in that order.")] = None,
-    ban_eos: Annotated[bool | None, Option(help="Never draw the end token.")] = None,
-    eos_last: Annotated[bool | None, Option(help="Reveal end tokens after all others.")] = None,
-    chat: Annotated[bool | None, Option(help="Put the prompt in the chat template.")] = None,
-    positions: Annotated[str | None, Option(help="Steer all, generated or masked.")] = None,
+    watch: Annotated[bool, Option("--watch", help="Draw each pass, on stderr.")] = False,
+    *,
+    sampling: dict[str, Any],
 ) -> None:
     """Generate text, steered or not.
 
-    The options from --sampler on take their defaults from the model's recipe.
+    The options from --fast on take their defaults from the model's recipe.
     """
     whole_number("-n", n, 1, MAX_SAMPLES_PER_PROMPT)
     if seed is not None:
@@ -84,23 +67,6 @@ def generate(
     if batch_size is not None:
         whole_number("--batch-size", batch_size, 1, MAX_BATCH_SIZE)
     _check_files(prompts, source, output, overwrite)
-    sampling = _keywords(
-        sampler=sampler,
-        length=length,
-        steps=steps,
-        block=block,
-        lookahead=lookahead,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        guidance=guidance,
-        order=order,
-        order_temperature=order_temperature,
-        ban_eos=ban_eos,
-        eos_last=eos_last,
-        chat=chat,
-        positions=positions,
-    )
 
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, str(CACHED_CPU_KERNELS))
@@ -110,12 +76,10 @@ def generate(
     from dlmengine.jobs import Inputs, Job, Ledger, Rank
     from dlmengine.jobs.job import count_rows
     from dlmengine.jobs.spelling import parse_schedule, parse_steer
-    from dlmengine.samplers import Sampling
     from dlmengine.steering import Pack
     from dlmengine.steering.schedule import resolve
 
     # A model can take minutes to load, so all that can be refused without it comes first.
-    Sampling(sampler="confidence", length=0).updated(sampling)
     strengths, weights = parse_steer(steer or []), parse_schedule(schedule or [])
     chosen = None if pack is None else Pack.load(pack)
     if chosen is not None:
@@ -132,29 +96,16 @@ def generate(
         place = rank.device(device)
         engine = Engine.load(model, chosen, place, dtype, revision=revision, graphs=graphs)
         call = engine.core.call(strengths, weights, seed, None, sampling)
-        job = Job(engine, call, inputs, n, batch_size, watching(engine) if watch else None)
+        show = stack.enter_context(watching()) if watch else None
+        job = Job(engine, call, inputs, n, batch_size, show)
         if not ledger:
             job.emit(_print_json if as_json else lambda row: _print_text(row, total))
             return
         try:
-            job.write(ledger)
+            job.write(ledger, _print_json if as_json else None)
         except KeyboardInterrupt:
             logger.info("Stopped. %s", ledger.how_to_resume)
             raise
-
-
-def _keywords(**flags: Any) -> dict[str, Any]:
-    """The sampling keywords that were given, where `off` is None."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    for name in given.keys() & {"steps", "block", "lookahead", "top_k", "top_p"}:
-        text = given[name]
-        parse, kind = (float, "a number") if name == "top_p" else (int, "a whole number")
-        try:
-            given[name] = None if text.lower() in ("off", "none") else parse(text)
-        except ValueError:
-            flag = name.replace("_", "-")
-            raise InputError(f"--{flag} takes {kind} or off, not {text!r:.80}.") from None
-    return given
 
 
 def _check_files(

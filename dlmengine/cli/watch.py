@@ -1,6 +1,8 @@
-"""`generate --watch`: each step's partly masked text, on stderr."""
+"""`generate --watch`: each pass's partly masked text, on stderr."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -10,27 +12,20 @@ from rich.text import Text
 from dlmengine.cli.output import printable
 
 if TYPE_CHECKING:
-    from dlmengine.engine import Engine, Sample
-    from dlmengine.engine.tasks import Call, Task
-    from dlmengine.jobs.job import Run
+    from dlmengine.engine import Sample
+    from dlmengine.jobs.job import Watch
 
 
-def watching(engine: "Engine") -> "Run":
+@contextmanager
+def watching() -> Iterator["Watch"]:
     """A terminal redraws one frame in place. A log gets every frame."""
     console = Console(stderr=True)
-
-    def run(call: "Call", tasks: Sequence["Task"]) -> list["Sample"]:
-        samples: list[Sample] = []
-        if not console.is_interactive:
-            for samples in engine.core.frames(call, tasks):
-                console.print(_frame(samples), soft_wrap=True)
-            return samples
-        with Live(console=console, transient=True, auto_refresh=False) as live:
-            for samples in engine.core.frames(call, tasks):
-                live.update(_frame(samples), refresh=True)
-        return samples
-
-    return run
+    if not console.is_interactive:
+        yield lambda samples: console.print(_frame(samples), soft_wrap=True)
+        return
+    scrolls = sys.stdout.isatty()  # so that results stay above the frame, or go to their pipe
+    with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=scrolls) as live:
+        yield lambda samples: live.update(_frame(samples), refresh=True)
 
 
 def _frame(samples: Sequence["Sample"]) -> Text:

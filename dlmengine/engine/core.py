@@ -1,26 +1,44 @@
 """A loaded model as the package's own parts use it. None of this is public."""
 
+import os
 import shlex
-from collections.abc import Iterator, Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from dlmengine.backbones import Backbone
 from dlmengine.backbones.base import noise_level
+from dlmengine.backbones.loading import free_memory
+from dlmengine.engine.generation import Generation
 from dlmengine.engine.recipe import load_recipe
-from dlmengine.engine.requests import Sample
 from dlmengine.engine.tasks import Call, Task
 from dlmengine.engine.text import Codec
 from dlmengine.errors import InputError, LoadError
 from dlmengine.files import PathLike
+from dlmengine.layers.passes import Pass
 from dlmengine.limits import MAX_SEED, whole_number
-from dlmengine.samplers import Denoiser
-from dlmengine.samplers.graphs import GraphCache, StaticDenoiser
-from dlmengine.steering import Pack, Steering
+from dlmengine.runtime import Room, Scheduler, Slots
+from dlmengine.runtime.capture import Capturer
+from dlmengine.runtime.graphs import Graphs
+from dlmengine.runtime.slots import cache_bytes_per_token
+from dlmengine.steering import Pack
+from dlmengine.steering.pack import FILE_NAME
 from dlmengine.steering.records import ModelIdentity
-from dlmengine.steering.schedule import Schedule, Steer, alpha_table
+from dlmengine.steering.resident import ResidentPack
+from dlmengine.steering.schedule import Schedule, Steer
+
+# Without a batch size, this many rows or this many tokens run at once, whichever is less.
+BATCH_ROWS = 64
+BATCH_TOKENS = {"cpu": 2_048, "cuda": 16_384}
+PACKS_KEPT = 8
+GRAPH_SETS_KEPT = 2
 
 
 class Core:
@@ -30,11 +48,16 @@ class Core:
         self.model, self.identity = model, identity
         self.recipe = load_recipe(model.spec.family)
         self.codec = Codec(tokenizer, model.spec, self.recipe.text_start)
-        self.graphs = GraphCache() if graphs else None
-        self.source = identity.id
-        is_instruct = identity.id.split("/")[-1] == (self.recipe.instruct or "").split("/")[-1]
-        self.sampling = self.recipe.sampling.updated({"chat": is_instruct and bool(tokenizer)})
+        self.sampling = self.recipe.sampling
+        self.source = identity.id  # what `Engine.load` opens the model by
+        # The options of `Engine.load` that change the output, the dtype aside, if not the defaults.
+        self.loading: dict[str, Any] = {}
         self.pack: Pack | None = None
+        self.capturer: Callable[[torch.device], Capturer] | None = Capturer if graphs else None
+        self.idle_graphs: deque[Graphs] = deque(maxlen=GRAPH_SETS_KEPT)
+        self._lock = threading.Lock()
+        self._resident = lru_cache(PACKS_KEPT)(partial(ResidentPack, device=model.device))
+        self._stored_pack = lru_cache(PACKS_KEPT)(lambda source, stamp: Pack.load(source))
 
     def call(
         self,
@@ -42,12 +65,12 @@ class Core:
         schedule: Schedule = "uniform",
         seed: int | None = None,
         pack: PathLike | Pack | None = None,
-        keywords: dict[str, Any] | None = None,
+        keywords: Mapping[str, Any] | None = None,
     ) -> Call:
-        sampling = self.sampling.updated(keywords or {})
-        if sampling.sampler == "analytic" and self.model.spec.family != "sedd":
+        sampling = self.sampling.updated(keywords or {}, self.recipe.fast)
+        if sampling.sampler == "analytic" and not self.recipe.rules.has_scores:
             raise InputError("The analytic sampler needs SEDD's scores, which this model lacks.")
-        chosen = self.pack if pack is None else pack if isinstance(pack, Pack) else Pack.load(pack)
+        chosen = self.pack if pack is None else self._opened(pack)
         no_pack = (
             f"{self.identity.id} has no pack to steer with. Make one with `dlmengine fit --model "
             f"{shlex.quote(self.source)} --out run`, then pass run/pack.safetensors as the pack."
@@ -63,26 +86,65 @@ class Core:
             None if seed is None else whole_number("seed", seed, 0, MAX_SEED),
         )
 
-    def denoiser(self, call: Call, tasks: Sequence[Task], eager: bool = False) -> Denoiser:
-        rows, steering = [task.row for task in tasks], None
-        if call.pack is not None and any(task.doses for task in tasks):
-            table = alpha_table(call.pack, [task.doses for task in tasks], [r.steps for r in rows])
-            steering = Steering._with_table(call.pack, torch.from_numpy(table)).to(
-                self.model.device
-            )
-        if self.graphs is None or eager:
-            return Denoiser(self.model, call.sampling, rows, steering)
-        return StaticDenoiser(self.model, call.sampling, rows, steering, self.graphs)
+    def start(self, task: Task, key: Any = None) -> Generation:
+        return Generation(task, self.codec, self.recipe.rules, key)
 
-    def run(self, call: Call, tasks: Sequence[Task]) -> list[Sample]:
-        """Generate one batch."""
-        return list(map(call.sample, tasks, self.denoiser(call, tasks).finish()))
+    def room(self, count: int, longest: int, batch_size: int | None, is_cached: bool) -> Room:
+        """For `count` tasks, of which the largest has the size `longest`."""
+        rows, device = min(count, batch_size or BATCH_ROWS), self.model.device
+        if batch_size is not None:
+            return Room(rows, rows * longest)
+        tokens = min(rows * longest, BATCH_TOKENS[device.type])
+        if is_cached:  # it leaves half of the free memory to the passes
+            tokens = min(tokens, free_memory(device) // 2 // cache_bytes_per_token(self.model))
+        return Room(rows, max(tokens, longest))
 
-    def frames(self, call: Call, tasks: Sequence[Task]) -> Iterator[list[Sample]]:
-        if tasks:
-            denoiser = self.denoiser(call, tasks)
-            for _ in denoiser.run():
-                yield list(map(call.sample, tasks, denoiser.canvases()))
+    def room_for(self, tasks: Sequence[Task], batch_size: int | None = None) -> Room:
+        longest = max((task.size for task in tasks), default=0)
+        return self.room(len(tasks), longest, batch_size, any(t.sampling.cache for t in tasks))
+
+    @contextmanager
+    def scheduler(
+        self, pack: Pack | None, room: Room, eager: bool = False
+    ) -> Iterator[Scheduler[Generation]]:
+        """An empty one, for rows that steer with `pack`. No two in use share a buffer."""
+        resident = None if pack is None else self._resident(pack)
+        if self.capturer is None or eager:
+            yield Scheduler(Slots(self.model, resident), room)
+            return
+        with self._lock:
+            graphs = next((g for g in self.idle_graphs if g.slots.resident is resident), None)
+            if graphs is not None:
+                self.idle_graphs.remove(graphs)
+        graphs = graphs or Graphs(Slots(self.model, resident), self.capturer)
+        try:
+            yield Scheduler(graphs.slots, room, graphs)
+        finally:
+            with self._lock:
+                self.idle_graphs.append(graphs)
+
+    def passes(
+        self, pack: Pack | None, rows: Iterable[Generation], room: Room, eager: bool = False
+    ) -> Iterator[Sequence[Generation]]:
+        """Run the rows, taking each only when a slot is free, and yield those of each pass."""
+        waiting = iter(rows)
+        with self.scheduler(pack, room, eager) as scheduler:
+            while True:
+                for row in islice(waiting, room.rows - len(scheduler)):
+                    scheduler.add(row)
+                if not scheduler:
+                    return
+                yield scheduler.step()
+
+    def finished(
+        self, pack: Pack | None, tasks: Sequence[Task], batch_size: int | None = None
+    ) -> Iterator[Generation]:
+        """Each task's row as it ends, well or not, with the task's index as its key."""
+        # The longest first, so that none of them is left to finish alone.
+        order = sorted(range(len(tasks)), key=lambda i: -len(tasks[i].ids))
+        rows = (self.start(tasks[i], i) for i in order)
+        for ran in self.passes(pack, rows, self.room_for(tasks, batch_size)):
+            yield from (row for row in ran if row.is_done)
 
     def fitting(self, pack: Pack | None) -> Pack | None:
         """Return the pack if it belongs with this model."""
@@ -101,7 +163,7 @@ class Core:
             )
         return pack
 
-    def inputs(self, ids: Any, mask: Any, sigma: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+    def inputs(self, ids: Any, mask: Any, sigma: Any) -> Pass:
         spec = self.model.spec
         try:
             ids = torch.as_tensor(ids, device=self.model.device)
@@ -114,7 +176,7 @@ class Core:
             raise InputError(
                 f"input_ids and attention_mask must be [B, L], and sigma numbers: {failure}"
             ) from None
-        if ids.dim() != 2 or ids.is_floating_point() or ids.numel() == 0:
+        if ids.dim() != 2 or ids.is_floating_point() or ids.dtype == torch.bool or ids.numel() == 0:
             raise InputError(
                 f"input_ids must be integers [B, L], not {ids.dtype} {list(ids.shape)}."
             )
@@ -130,4 +192,15 @@ class Core:
             sigma = noise_level(masks / counted.sum(1).clamp(min=1))
         if len(sigma) not in (1, len(ids)):
             raise InputError(f"sigma must be one number or {len(ids)}, not {len(sigma)}.")
-        return ids.long(), real, sigma
+        return self.model.whole(ids.long(), real, sigma)
+
+    def _opened(self, pack: PathLike | Pack) -> Pack:
+        """A file is read again only once it has changed, so its weights stay on the device."""
+        if isinstance(pack, Pack):
+            return pack
+        if not isinstance(pack, str | os.PathLike):
+            raise InputError(f"pack takes a Pack or where one is, not {pack!r:.80}.")
+        path = Path(pack).expanduser()
+        path = path / FILE_NAME if path.is_dir() else path
+        found = path.stat() if path.exists() else None
+        return self._stored_pack(pack, found and (found.st_ino, found.st_size, found.st_mtime_ns))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from dlmengine.engine.core import Core
 from dlmengine.engine.devices import choose_device, choose_dtype
 from dlmengine.engine.recipe import load_recipe, locate
 from dlmengine.engine.requests import Prompt, Request, Sample
-from dlmengine.engine.tasks import as_requests, batches
-from dlmengine.engine.text import load_tokenizer
-from dlmengine.errors import InputError
+from dlmengine.engine.tasks import Task, as_requests
+from dlmengine.engine.tokenizer import is_chat_tuned, load_tokenizer, name_special_tokens
+from dlmengine.errors import InputError, NumericError
 from dlmengine.files import PathLike
 from dlmengine.limits import MAX_BATCH_SIZE, whole_number
+from dlmengine.sampling import Keywords
 from dlmengine.steering import Pack
 from dlmengine.steering.records import ModelIdentity
 from dlmengine.steering.schedule import Schedule, Steer
@@ -49,7 +50,7 @@ class Engine:
         """Load a folder, a hub id, or one of roberta (the default), mdlm, sedd, llada and dream.
 
         The default is CUDA in bfloat16 where it can be had, and otherwise the CPU in float32.
-        `graphs` replays each step as a CUDA graph.
+        `graphs` replays each forward pass as a CUDA graph.
         """
         place = choose_device(device)
         precision = choose_dtype(dtype, place)
@@ -68,14 +69,17 @@ class Engine:
             id=checkpoint.id, revision=checkpoint.revision, fingerprint=fingerprint
         )
         engine = cls(backbone, identity, tokenizer, graphs)
-        engine.core.source = (
-            checkpoint.id if checkpoint.revision else str(checkpoint.folder.resolve())
-        )
+        core = engine.core
+        core.source = checkpoint.id if checkpoint.revision else str(checkpoint.folder.resolve())
+        if tokenizer is not None:
+            name_special_tokens(tokenizer, backbone.spec)
+        if is_chat_tuned(core.source, tokenizer, recipe):
+            core.sampling = core.sampling.updated({"chat": True})
 
         if pack is None and recipe.shipped_pack:
             shipped = Pack.load(recipe.shipped_pack)
             pack = shipped if shipped.model and shipped.model.matches(identity) else None
-        engine.pack = engine.core.fitting(pack)
+        core.pack = core.fitting(pack)
         logger.info("Loaded %s on %s in %s", identity.id, place, precision)
         return engine
 
@@ -110,17 +114,24 @@ class Engine:
         seed: int | None = None,
         pack: PathLike | Pack | None = None,
         batch_size: int | None = None,
-        **sampling: Any,
+        **sampling: Unpack[Keywords],
     ) -> list[Sample]:
         """Return one sample for each prompt, in order. docs/generating.md has the keywords."""
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         call = self.core.call(steer, schedule, seed, pack, sampling)
         tasks = [call.task(request, i) for i, request in enumerate(as_requests(prompts))]
-        samples: dict[int, Sample] = {}
-        for batch in batches(tasks, batch_size, self.device.type):
-            samples.update(zip(batch, self.core.run(call, [tasks[i] for i in batch]), strict=True))
-        return [samples[i] for i in range(len(tasks))]
+        samples: list[Any] = [None] * len(tasks)
+        failure = None
+        for row in self.core.finished(call.pack, tasks, batch_size):
+            if row.error is None:
+                samples[row.key] = row.sample()
+            failure = failure or row.error
+        if isinstance(failure, NumericError):
+            failure.samples = samples
+        if failure is not None:
+            raise failure
+        return samples
 
     def stream(
         self,
@@ -130,22 +141,21 @@ class Engine:
         schedule: Schedule = "uniform",
         seed: int | None = None,
         pack: PathLike | Pack | None = None,
-        **sampling: Any,
+        **sampling: Unpack[Keywords],
     ) -> Iterator[list[Sample]]:
-        """Run the prompts as one batch, and yield the partly masked samples after each step.
+        """Run the prompts as one batch, and yield the partly masked samples after each pass.
 
-        The last list is what `generate` returns. Steps that reveal nothing may be skipped.
+        The last list is what `generate` returns.
         """
         call = self.core.call(steer, schedule, seed, pack, sampling)
         tasks = [call.task(request, i) for i, request in enumerate(as_requests(prompts))]
-        return self.core.frames(call, tasks)
+        return self._frames(call.pack, tasks)
 
     @torch.no_grad()
     def logits(self, input_ids: Any, attention_mask: Any = None, sigma: Any = None) -> Tensor:
         """The raw, unsteered head output [B, L, V]. By default `sigma` follows the mask rate."""
-        return self.core.model.head(
-            self.core.model(*self.core.inputs(input_ids, attention_mask, sigma))
-        )
+        model = self.core.model
+        return model.head(model(self.core.inputs(input_ids, attention_mask, sigma)))
 
     @torch.no_grad()
     def states(
@@ -155,7 +165,18 @@ class Engine:
         if not isinstance(layers, Iterable):
             raise InputError(f"layers must be a list, not {layers!r:.80}.")
         wanted = [whole_number("A layer", n, 0, self.core.model.spec.depth - 1) for n in layers]
-        return self.core.model.states(*self.core.inputs(input_ids, attention_mask, sigma), wanted)
+        return self.core.model.states(self.core.inputs(input_ids, attention_mask, sigma), wanted)
+
+    def _frames(self, pack: Pack | None, tasks: list[Task]) -> Iterator[list[Sample]]:
+        rows = [self.core.start(task, i) for i, task in enumerate(tasks)]
+        frame = [row.sample() for row in rows]
+        for ran in self.core.passes(pack, rows, self.core.room_for(tasks, len(tasks))):
+            if any(row.error is None for row in ran):
+                changed = {row.key: row.sample() for row in ran}
+                frame = [changed.get(i, sample) for i, sample in enumerate(frame)]
+                yield frame
+        for row in rows:
+            row.check()
 
 
 def random_engine(

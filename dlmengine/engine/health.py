@@ -8,8 +8,9 @@ import torch
 from dlmengine.engine.engine import Engine, random_engine
 from dlmengine.engine.recipe import load_recipe
 from dlmengine.errors import BuildError
+from dlmengine.runtime.capture import Capturer
 from dlmengine.sae import SAE
-from dlmengine.samplers.graphs import Capture, GraphCache, capture_cuda_graph
+from dlmengine.sampling import Keywords
 from dlmengine.steering import Pack, op
 
 WIDTH = 64
@@ -40,17 +41,24 @@ def _check_cpu_kernel(kernel: str, dtype: torch.dtype) -> None:
         op.extension.use_cpu_kernel(active)
 
 
-def check_replay(device: torch.device, capture: Capture = capture_cuda_graph) -> None:
+def check_replay(
+    device: torch.device, capturer: Callable[[torch.device], Capturer] = Capturer
+) -> None:
     """Replay must give the eager loop's tokens, also when a graph is reused with other data."""
     # In float32, so that a different choice of kernels does not tip a draw.
     eager = random_engine(load_recipe("mdlm").config | TINY_MDLM, device, torch.float32)
     replayed = Engine(eager.core.model, eager.core.identity, None)
-    replayed.core.graphs = GraphCache(capture)
+    replayed.core.capturer = capturer
 
     w_enc, w_dec = torch.randn(2, 8, WIDTH, generator=torch.Generator().manual_seed(0)) / 8
     sae = SAE(w_enc, torch.zeros(8), w_dec, torch.zeros(WIDTH))
     pack = Pack.from_features({0: sae}, {"test": {0: {j: (-1.0) ** j for j in range(8)}}})
-    for sampler in ("ancestral", "confidence"):
+    samplers: list[Keywords] = [
+        {"sampler": "ancestral"},
+        {"sampler": "confidence"},
+        {"sampler": "confidence", "block": 4, "cache": "dual"},
+    ]
+    for sampler in samplers:
         for seed, steer in enumerate(({"test": 5}, {"test": -5}, {"test": 0}, None)):
             expected, found = (
                 engine.generate(
@@ -58,14 +66,12 @@ def check_replay(device: torch.device, capture: Capture = capture_cuda_graph) ->
                     steer=steer,
                     seed=seed,
                     pack=pack,
-                    sampler=sampler,
-                    length=12,
-                    steps=6,
+                    **sampler | {"length": 12, "steps": 6},
                 )
                 for engine in (eager, replayed)
             )
             if found != expected:
                 raise BuildError(
-                    f"Replay differs from the eager loop under the {sampler} sampler with "
+                    f"Replay differs from the eager loop under {sampler} with "
                     f"steer={steer}. Do not use --graphs."
                 )

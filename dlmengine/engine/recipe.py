@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict
 
 from dlmengine.errors import validate
 from dlmengine.files import PathLike
-from dlmengine.samplers import Sampling
+from dlmengine.samplers import Rules
+from dlmengine.sampling import Sampling
 from dlmengine.steering.pack import FILE_NAME
 
 DEFAULT_MODEL = "roberta"
@@ -24,11 +25,13 @@ class Recipe(BaseModel):
 
     name: str
     model: str  # the hub id that `name` stands for
-    instruct: str | None = None  # the checkpoint for which `chat` is on by default
+    chat_names: list[str] = []  # checkpoints that are tuned for chat, and do not say so by name
     tokenizer: str | None = None  # a hub id, where checkpoints ship none
     tokenizer_class: str  # used where there is no tokenizer.json
     text_start: int | None = None  # a token put before a text prompt
     sampling: Sampling
+    fast: dict[str, Any]  # the keywords that `fast=True` stands for
+    rules: Rules = Rules()
     config: dict[str, Any]  # the checkpoint's real shape, for random weights
     fit: dict[str, Any]  # read by `dlmengine.fit`
     sweep: dict[str, Any]  # read by `dlmengine.evaluate`

@@ -1,11 +1,15 @@
 """What goes into generation, and what comes out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Literal
 
+from dlmengine.sampling import Sampling
 from dlmengine.steering.schedule import Schedule, Steer
 
-Prompt = str | Sequence[int]
+Message = Mapping[str, Any]
+# Text, token ids, chat messages, or what a tokenizer returns.
+Prompt = str | Sequence[int] | Sequence[Message] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -17,12 +21,29 @@ class Request:
     schedule: Schedule | None = None
     seed: int | None = None
     length: int | None = None
+    _: KW_ONLY
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    threshold: float | None = None
+    factor: float | None = None
+    stop: str | Sequence[str] | None = None
+    early_stop: bool | None = None
+
+
+def own_keywords(request: Request) -> dict[str, Any]:
+    """The sampling keywords that a request sets for its row."""
+    names = (f.name for f in fields(Request) if f.kw_only and f.name in Sampling.model_fields)
+    return {name: value for name in names if (value := getattr(request, name)) is not None}
 
 
 @dataclass(frozen=True)
 class Sample:
-    prompt: str | list[int]
+    prompt: str | list[int] | list[dict[str, Any]]
     text: str | None  # the prompt and its continuation up to the end token; None with no tokenizer
     tokens: list[int]  # all generated ids: the prompt's [MASK]s, then the continuation
     steer: dict[str, float]  # with recommended strengths filled in
     seed: int  # as a Request's seed, it gives this sample again
+    completion: str | None = None  # the new text alone
+    finish_reason: Literal["stop", "length"] | None = None  # None while it is being written
+    passes: int = 0  # the forward passes that it has been in

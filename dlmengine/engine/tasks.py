@@ -1,16 +1,16 @@
-"""Requests, checked and made concrete, and their grouping into batches."""
+"""Requests, checked and made concrete."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from dlmengine.engine.requests import Request, Sample
-from dlmengine.engine.text import GAP, Codec
+from dlmengine.engine.requests import Request, own_keywords
+from dlmengine.engine.text import Codec, Encoded
 from dlmengine.errors import InputError
-from dlmengine.limits import MAX_LENGTH, MAX_SEED, MAX_STEPS, whole_number
-from dlmengine.samplers import Row, Sampling
+from dlmengine.limits import MAX_LENGTH, MAX_SEED, whole_number
 from dlmengine.samplers.random import fresh_seed, row_seed
+from dlmengine.sampling import Sampling
 from dlmengine.steering import Pack
 from dlmengine.steering.schedule import (
     Dose,
@@ -21,18 +21,24 @@ from dlmengine.steering.schedule import (
     resolve,
 )
 
-# Without a batch size, a batch holds this many rows or this many tokens, whichever is less.
-BATCH_ROWS = 64
-BATCH_TOKENS = {"cpu": 2_048, "cuda": 16_384}
-
 
 @dataclass(frozen=True)
 class Task:
-    prompt: str | list[int]
+    prompt: Any  # as its sample shows it
     chat: bool
     given: int  # tokens before the continuation
-    row: Row
+    ids: list[int]  # the whole canvas, with a mask wherever a token is wanted
+    seed: int
+    sampling: Sampling
     doses: list[Dose]
+
+    @property
+    def size(self) -> int:
+        return len(self.ids) * self.sampling.lanes
+
+    @property
+    def steer(self) -> dict[str, float]:
+        return {dose.pole: dose.strength for dose in self.doses}
 
 
 @dataclass(frozen=True)
@@ -50,33 +56,32 @@ class Call:
 
     def task(self, request: Request, index: int) -> Task:
         """Check the call's `index`-th row. This raises every error that a row's input can cause."""
-        spec, prompt = self.codec.spec, _as_list(request.prompt)
-        chat = self.sampling.chat
-        if "chat" not in self.named and isinstance(prompt, str) and GAP.search(prompt):
-            chat = False
-        head = self.codec.encode(prompt, chat)
-        ids = head + [spec.mask_id] * self._length(request, head) + self.codec.closing
-        masks = ids.count(spec.mask_id)
-        if masks == 0:
+        codec, own = self.codec, own_keywords(request)
+        sampling = self.sampling.updated(own) if own else self.sampling
+        if sampling.stop and codec.tokenizer is None:
+            raise InputError("stop reads text, and this checkpoint has no tokenizer.")
+        prompt, head, chat = self._encoded(request.prompt)
+        ids = head + [codec.spec.mask_id] * self._length(request, head) + codec.closing
+        if codec.spec.mask_id not in ids:
             raise InputError("There is nothing to generate: length is 0 and no [MASK] is given.")
 
         if request.seed is not None:
             seed = whole_number("seed", request.seed, 0, MAX_SEED)
         else:
             seed = fresh_seed() if self.seed is None else row_seed(self.seed, index)
-        row = Row(ids, seed, self.sampling.steps or min(masks, MAX_STEPS))
-        shown = prompt if isinstance(prompt, str) else [int(token) for token in prompt]
-        return Task(shown, chat, len(head), row, self._doses(request))
+        return Task(prompt, chat, len(head), ids, seed, sampling, self._doses(request))
 
-    def sample(self, task: Task, canvas: list[int]) -> Sample:
-        mask = self.codec.spec.mask_id
-        return Sample(
-            prompt=task.prompt,
-            text=self.codec.decode(task.prompt, task.chat, task.given, canvas),
-            tokens=[new for old, new in zip(task.row.ids, canvas, strict=True) if old == mask],
-            steer={dose.pole: dose.strength for dose in task.doses},
-            seed=task.row.seed,
-        )
+    def _encoded(self, prompt: Any) -> Encoded:
+        if isinstance(prompt, Mapping):
+            prompt, *more = _tokenized(prompt)
+            if more:
+                raise InputError(f"A request has one prompt, not {len(more) + 1}.")
+        prompt, chat, gaps = _as_list(prompt), self.sampling.chat, self.sampling.gaps
+        if "chat" not in self.named:
+            # Left out, it gives way to gaps, and messages ask for it.
+            is_infill = gaps and isinstance(prompt, str) and self.codec.has_gaps(prompt)
+            chat = (chat and not is_infill) or _is_chat(prompt)
+        return self.codec.encode(prompt, chat, gaps)
 
     def _length(self, request: Request, head: list[int]) -> int:
         limit, used = self.codec.spec.max_length, len(head) + len(self.codec.closing)
@@ -107,30 +112,39 @@ class Call:
         return []
 
 
+def as_requests(prompts: Any) -> list[Request]:
+    prompts = _tokenized(prompts) if isinstance(prompts, Mapping) else _as_list(prompts)
+    if isinstance(prompts, str | Request):
+        prompts = [prompts]
+    elif not isinstance(prompts, Sequence) or isinstance(prompts, bytes):
+        raise InputError(f"Give a prompt or a list of prompts, not {prompts!r:.80}.")
+    elif _is_chat(prompts) or (prompts and isinstance(prompts[0], Integral)):
+        prompts = [prompts]
+    return [p if isinstance(p, Request) else Request(p) for p in prompts]
+
+
 def _as_list(value: Any) -> Any:
     """Tensors and arrays of ids count as lists."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def as_requests(prompts: Any) -> list[Request]:
-    prompts = _as_list(prompts)
-    if isinstance(prompts, str | Request):
-        prompts = [prompts]
-    elif not isinstance(prompts, Sequence) or isinstance(prompts, bytes):
-        raise InputError(f"Give a prompt or a list of prompts, not {prompts!r:.80}.")
-    elif prompts and isinstance(prompts[0], Integral):
-        prompts = [prompts]
-    return [p if isinstance(p, Request) else Request(p) for p in prompts]
+def _is_chat(prompt: Any) -> bool:
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Mapping) and "input_ids" not in first
 
 
-def batches(tasks: Sequence[Task], size: int | None, device_type: str) -> Iterator[list[int]]:
-    """Indices into `tasks`, with rows of like length together so that little is padding."""
-    batch: list[int] = []
-    for index in sorted(range(len(tasks)), key=lambda i: len(tasks[i].row.ids)):
-        fitting = BATCH_TOKENS[device_type] // len(tasks[index].row.ids)
-        if batch and len(batch) >= (size or min(fitting, BATCH_ROWS)):
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+def _tokenized(encoding: Mapping[str, Any]) -> list[Any]:
+    """The prompts in what a tokenizer returns, without their padding."""
+    ids, mask = (_as_list(encoding.get(key)) for key in ("input_ids", "attention_mask"))
+    if not isinstance(ids, list) or not ids:
+        raise InputError(
+            f"{encoding!r:.80} is not a tokenizer's output. A chat is a list of messages."
+        )
+    if not isinstance(ids[0], list):
+        ids, mask = [ids], mask and [mask]
+    try:
+        masks = mask or [[1] * len(row) for row in ids]
+        pairs = [zip(*each, strict=True) for each in zip(ids, masks, strict=True)]
+        return [[token for token, is_real in row if is_real] for row in pairs]
+    except (TypeError, ValueError):
+        raise InputError("input_ids and attention_mask must be lists of one shape.") from None

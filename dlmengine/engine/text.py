@@ -1,48 +1,26 @@
-"""Between text and token ids: tokenizers, [MASK] gaps, chat templates and end tokens."""
+"""Between text and token ids: [MASK] gaps and chat templates."""
 
-import logging
 import re
-from collections.abc import Sequence
-from itertools import dropwhile, takewhile
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
-from dlmengine.backbones import Checkpoint, Spec
-from dlmengine.backbones.checkpoint import TOKENIZER_FILES
-from dlmengine.engine.recipe import Recipe
-from dlmengine.errors import InputError, LoadError
-from dlmengine.files import download_matching, reading
+from dlmengine.backbones import Spec
+from dlmengine.errors import InputError
 from dlmengine.limits import MAX_PROMPT_CHARACTERS
 
-logger = logging.getLogger(__name__)
-
 # A token carries the space before it, so a gap takes that space too.
-GAP = re.compile(r" ?\[MASK(?:\s*\*\s*(-?\d{1,9}))?\]")
+GAP = re.compile(r" ?\[MASK(?:\s*\*\s*([-+]?\d[\d.,_]*)\s*)?\]")
 SHOWN_MASK = " ░░░"
 
 
-def load_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Any:
-    """Built from a named class, as the auto classes would want the checkpoint's own code."""
-    folder = checkpoint.folder
-    if not (folder / "tokenizer.json").is_file() and not (folder / "vocab.json").is_file():
-        sizes = [(c.get("vocab_size"), c.get("tokens")) for c in (checkpoint.config, recipe.config)]
-        if recipe.tokenizer is None or sizes[0] != sizes[1]:
-            return None
-        try:
-            folder = download_matching(recipe.tokenizer, TOKENIZER_FILES)
-        except LoadError as failure:
-            if checkpoint.revision is not None:
-                raise
-            # A folder must load with no network.
-            logger.warning("Prompts and samples will be token ids only. %s", failure)
-            return None
-
-    import transformers
-
-    is_whole = (folder / "tokenizer.json").is_file()
-    kind = getattr(transformers, "PreTrainedTokenizerFast" if is_whole else recipe.tokenizer_class)
-    with reading(f"the tokenizer in {folder}"):
-        return kind.from_pretrained(folder)
+class Encoded(NamedTuple):
+    prompt: Any  # as a sample shows it
+    ids: list[int]  # all that comes before the continuation
+    is_chat: bool
 
 
 class Codec:
@@ -50,85 +28,131 @@ class Codec:
         self.tokenizer, self.spec = tokenizer, spec
         self.start = [text_start] if text_start is not None and text_start < spec.vocabulary else []
         self.opening, self.closing = ([spec.frame[0]], [spec.frame[1]]) if spec.frame else ([], [])
+        self._known = 0 if tokenizer is None else len(tokenizer)
 
     def ids(self, text: str) -> list[int]:
         if self.tokenizer is None:
             raise InputError("This checkpoint has no tokenizer, so a prompt must be token ids.")
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
+    def plain_ids(self, text: str) -> list[int]:
+        """With what spells a special token kept as text."""
+        return self._ids_without(text, self._special_tokens)
+
     def framed(self, text: str, most_tokens: int) -> list[int]:
         """The start of a text, as the model is shown it: for fitting."""
         opening = self.opening or self.start
         room = min(most_tokens, self.spec.max_length - len(opening) - len(self.closing))
         # Few tokens have as many as 16 characters, so the rest need not be tokenized.
-        return opening + self.ids(text[: 16 * room])[:room] + self.closing
+        return opening + self.plain_ids(text[: 16 * room])[:room] + self.closing
 
-    def encode(self, prompt: object, chat: bool) -> list[int]:
-        """All that comes before the continuation."""
+    def has_gaps(self, text: str) -> bool:
+        return bool(GAP.search(text)) or any(token in text for token in self._mask_token)
+
+    def encode(self, prompt: object, chat: bool, gaps: bool = True) -> Encoded:
         if isinstance(prompt, str):
-            return self._encode_text(prompt, chat)
+            _check_text(prompt)
+            if chat:
+                return Encoded(
+                    prompt, self._chat([{"role": "user", "content": prompt}], gaps), True
+                )
+            return Encoded(prompt, self._encode_text(prompt, gaps), False)
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise InputError(f"A prompt is text or token ids, not {prompt!r:.80}.")
+        if prompt and isinstance(prompt[0], Mapping):
+            if not chat:
+                raise InputError("Messages go in the chat template, so chat cannot be off.")
+            messages = _checked_messages(prompt)
+            return Encoded(messages, self._chat(messages, gaps), True)
+
         for token in prompt:
-            if not isinstance(token, Integral) or not 0 <= int(token) < self.spec.vocabulary:
+            is_id = isinstance(token, Integral) and not isinstance(token, bool)
+            if not is_id or not 0 <= token < self.spec.vocabulary:
                 last = self.spec.vocabulary - 1
                 raise InputError(
                     f"Token ids run from 0 to {last}, but the prompt has {token!r:.80}."
                 )
-        ids = [int(token) for token in prompt]
-        if self.closing and ids[-1:] == self.closing:
-            ids.pop()
-        return ids if ids[:1] == self.opening else self.opening + ids
+        given = [int(token) for token in prompt]
+        ids = given[:-1] if self.closing and given[-1:] == self.closing else given
+        return Encoded(given, ids if ids[:1] == self.opening else self.opening + ids, False)
 
-    def _encode_text(self, prompt: str, chat: bool) -> list[int]:
-        if len(prompt) > MAX_PROMPT_CHARACTERS:
-            raise InputError(f"A prompt may have {MAX_PROMPT_CHARACTERS} characters at most.")
-        if re.search("[\ud800-\udfff]", prompt):
-            raise InputError(f"The prompt {prompt!a:.80} is not valid Unicode.")
-        if chat:
-            return self.ids(self._templated(prompt))
-        if not prompt:
-            return self.opening + self.start * self.spec.shift  # a shifted model needs one token
-        first, *rest = GAP.split(prompt)
-        ids = (self.opening or self.start) + self.ids(first)
-        for count, text in zip(rest[::2], rest[1::2], strict=True):
-            size = 1 if count is None else int(count)
-            if size < 1:
-                raise InputError(f"[MASK*{count}] must ask for 1 token or more.")
-            if len(ids) + size > self.spec.max_length:
-                limit = self.spec.max_length
-                raise InputError(f"The prompt's gaps take it past the model's limit of {limit}.")
-            ids += [self.spec.mask_id] * size + self.ids(text)
-        return ids
-
-    def _templated(self, prompt: str) -> str:
-        if not getattr(self.tokenizer, "chat_template", None):
-            raise InputError("chat needs a chat template, and this checkpoint has none.")
-        if GAP.search(prompt):
-            raise InputError("[MASK] gaps are filled in plain text: turn chat off.")
-        turn = [{"role": "user", "content": prompt}]
-        return self.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-
-    def decode(self, prompt: object, chat: bool, given: int, canvas: list[int]) -> str | None:
-        """The text of a canvas whose first `given` tokens came from `encode`."""
-        if self.tokenizer is None:
-            return None
-        ends = self.spec.end_ids
-        head, tail = canvas[:given], canvas[given:]
-        if not head:
-            # With no prompt, MDLM and SEDD open a document with their end token.
-            tail = list(dropwhile(ends.__contains__, tail))
-        tail = list(takewhile(lambda token: token not in ends, tail))
-        if chat and isinstance(prompt, str):
-            return f"{prompt}\n{self.text(tail)}"
-        return self.text(head + tail)
-
-    def text(self, ids: list[int]) -> str:
+    def text(self, ids: Iterable[int]) -> str:
         pieces: list[list[int]] = [[]]
         for token in ids:
             if token == self.spec.mask_id:
                 pieces.append([])
-            else:
+            elif token < self._known:  # a model may have more rows than its tokenizer has tokens
                 pieces[-1].append(token)
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return SHOWN_MASK.join(self.tokenizer.decode(piece, **options) for piece in pieces)
+
+    def continuation(self, before: list[int], ids: list[int]) -> str:
+        """The text that `ids` add. Alone they might lose their first space, or half a letter."""
+        context = before[-4:]
+        whole = self.text(context + ids)
+        return whole[len(commonprefix([self.text(context), whole])) :]  # noqa: RUF071
+
+    def _encode_text(self, prompt: str, gaps: bool) -> list[int]:
+        if not prompt:
+            return self.opening + self.start * self.spec.shift  # a shifted model needs one token
+        if not gaps:
+            return (self.opening or self.start) + self.plain_ids(prompt)
+        first, *rest = GAP.split(prompt)
+        ids, limit = (self.opening or self.start) + self.ids(first), self.spec.max_length
+        for count, text in zip(rest[::2], rest[1::2], strict=True):
+            digits = (count or "1").lstrip("+0")
+            if not digits.isdecimal():
+                raise InputError(f"[MASK*{count:.20}] must ask for 1 token or more, in digits.")
+            if len(digits) > 9 or len(ids) + int(digits) > limit:
+                raise InputError(f"The prompt's gaps take it past the model's limit of {limit}.")
+            ids += [self.spec.mask_id] * int(digits) + self.ids(text)
+        return ids
+
+    def _chat(self, messages: list[dict[str, Any]], gaps: bool) -> list[int]:
+        if not getattr(self.tokenizer, "chat_template", None):
+            raise InputError("chat needs a chat template, and this checkpoint has none.")
+        if gaps and any(self.has_gaps(message["content"]) for message in messages):
+            raise InputError(
+                "[MASK] gaps are filled in plain text: turn chat off, or keep them as text with "
+                "gaps=False or --no-gaps."
+            )
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as failure:  # a template may raise anything
+            raise InputError(f"The chat template refuses these messages: {failure}") from None
+        return self._ids_without(text, self._mask_token)
+
+    def _ids_without(self, text: str, tokens: list[str]) -> list[int]:
+        """Cut inside each of `tokens`. The tokenizer's own switch for this is not thread-safe."""
+        found = re.finditer("|".join(map(re.escape, tokens)), text) if tokens else ()
+        cuts = [0, *(match.start() + 1 for match in found), len(text)]
+        return [token for start, end in pairwise(cuts) for token in self.ids(text[start:end])]
+
+    @cached_property
+    def _mask_token(self) -> list[str]:
+        has_text = self.spec.mask_id < self._known
+        return [self.tokenizer.convert_ids_to_tokens(self.spec.mask_id)] if has_text else []
+
+    @cached_property
+    def _special_tokens(self) -> list[str]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
+        return self._mask_token + [token.content for token in added if token.special]
+
+
+def _check_text(text: str) -> None:
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"A prompt may have {MAX_PROMPT_CHARACTERS} characters at most.")
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"The prompt {text!a:.80} is not valid Unicode.")
+
+
+def _checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
+    for message in messages:
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise InputError(f"A message has a role and a content, both text: not {message!r:.80}.")
+    _check_text("".join(message["role"] + message["content"] for message in messages))
+    return [dict(message) for message in messages]

@@ -1,7 +1,6 @@
-"""Keeping work on disk: names made from inputs, folder locks, and a log that survives a kill."""
+"""Keeping work on disk: folder locks, and a log that survives a kill."""
 
 import fcntl
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -9,23 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from dlmengine.errors import Error, LoadError, check_format
+from dlmengine.lines import append_lines
 
 LOG_FORMAT = 1
-
-
-def digest(inputs: Any) -> str:
-    """A short name for JSON data that may hold tensors and arrays."""
-
-    def of_array(value: Tensor | np.ndarray) -> str:
-        array = value.cpu().numpy() if isinstance(value, Tensor) else value
-        return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
-
-    text = json.dumps(inputs, sort_keys=True, default=of_array)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @contextmanager
@@ -52,7 +38,6 @@ class Log:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.records: dict[str, dict[str, Any]] = {}
-        self._size = 0
         if not path.exists():
             return
         with path.open("rb") as file:
@@ -65,15 +50,11 @@ class Log:
                 except (ValueError, KeyError, TypeError):
                     raise LoadError(f"{path}, line {number} is damaged: delete it.") from None
                 check_format(record.get("format"), LOG_FORMAT, path)
-                self._size += len(line)
 
     def append(self, records: Sequence[dict[str, Any]]) -> None:
-        lines = "".join(json.dumps({"format": LOG_FORMAT} | r) + "\n" for r in records).encode()
         try:
-            with self.path.open("ab") as file:
-                file.truncate(self._size)
-                file.write(lines)
+            with self.path.open("ab+") as file:
+                append_lines(file.fileno(), ({"format": LOG_FORMAT} | r for r in records))
         except OSError as failure:
             raise Error(f"Cannot write {self.path}: {failure.strerror}.") from failure
-        self._size += len(lines)
         self.records |= {record["key"]: record for record in records}

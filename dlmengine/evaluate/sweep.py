@@ -13,7 +13,7 @@ from dlmengine.engine import Engine
 from dlmengine.errors import InputError, check_format, unknown, validate
 from dlmengine.evaluate.metrics import Gates, Summary, interference, summarize
 from dlmengine.evaluate.store import locked
-from dlmengine.evaluate.trials import Condition, Trials, edit_digests, rounded, shift_length
+from dlmengine.evaluate.trials import Condition, Trials, rounded, shift_length
 from dlmengine.files import read_json, write_json
 from dlmengine.judges.models import PERPLEXITY_MODEL, Panel
 from dlmengine.limits import MAX_STRENGTH
@@ -133,7 +133,7 @@ def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Tab
         table = Table(
             model=engine.core.identity.id,
             dtype=str(engine.dtype).removeprefix("torch."),
-            edits=edit_digests(pack),
+            edits=pack.edit_digests(),
             settings=settings,
             judges=judges | {"perplexity": PERPLEXITY_MODEL},
             points=points,

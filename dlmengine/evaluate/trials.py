@@ -6,18 +6,23 @@ the same α share their samples, and no sample of another pack or setting can be
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlmengine.engine import Engine, Request
-from dlmengine.engine.tasks import Call, Task, batches
+from dlmengine.engine.generation import Generation
+from dlmengine.engine.tasks import Task
 from dlmengine.errors import InputError
 from dlmengine.evaluate.metrics import Scored
-from dlmengine.evaluate.store import Log, digest
+from dlmengine.evaluate.store import Log
+from dlmengine.hashing import digest
 from dlmengine.judges.models import Panel
 from dlmengine.progress import progress
 from dlmengine.steering import Pack
 from dlmengine.steering.schedule import Schedule
+
+SCORED_AT_ONCE = 64
 
 
 class Condition(NamedTuple):
@@ -50,10 +55,10 @@ class Trials:
         calls = {
             p: self.engine.core.call(seed=self.seed, pack=p, keywords=self.sampling) for p in packs
         }
-        edits = {pack: edit_digests(pack) for pack in packs}
+        edits = {pack: pack.edit_digests() for pack in packs}
         judges = [(j.spec.model_dump(), j.head) for j in self.panel.judges.values()]
         sampling = calls[packs[0]].sampling.model_dump(exclude_defaults=True)
-        shared = digest([self.engine.core.identity.fingerprint, sampling, judges])
+        shared = digest([self.engine.core.identity.fingerprint, sampling | self._loading, judges])
 
         keys: list[list[str]] = []
         waiting: dict[Pack, dict[str, tuple[Task, Condition]]] = {pack: {} for pack in packs}
@@ -64,27 +69,43 @@ class Trials:
                 request = Request(prompt, condition.steer, condition.schedule)
                 task = calls[condition.pack].task(request, i)
                 doses = [(edits[condition.pack][d.attribute], d.alpha) for d in task.doses]
-                keys[-1].append(key := digest([shared, task.row.ids, task.row.seed, doses]))
+                keys[-1].append(
+                    key := digest([shared, task.ids, task.seed, doses, *self._clock(task)])
+                )
                 if key not in self.log.records:
                     waiting[condition.pack].setdefault(key, (task, condition))
 
         with progress(title, sum(map(len, waiting.values())), "samples") as advance:
             for pack, by_key in waiting.items():
-                entries = list(by_key.items())
-                tasks = [task for task, _ in by_key.values()]
-                for batch in batches(tasks, None, self.engine.device.type):
-                    self._score(calls[pack], dict(entries[i] for i in batch))
-                    advance(len(batch))
+                entries = [(key, condition) for key, (_, condition) in by_key.items()]
+                rows = self.engine.core.finished(pack, [task for task, _ in by_key.values()])
+                while done := list(islice(rows, SCORED_AT_ONCE)):
+                    self._score(done, dict(entries[row.key] for row in done))
+                    advance(len(done))
         return [[Scored(**self.log.records[key]) for key in part] for part in keys]
+
+    @property
+    def _loading(self) -> dict[str, Any]:
+        """Defaults are left out of a key, so that the samples of older releases keep theirs."""
+        dtype = str(self.engine.dtype).removeprefix("torch.")
+        return self.engine.core.loading | ({} if dtype == "float32" else {"dtype": dtype})
+
+    def _clock(self, task: Task) -> list[int]:
+        """The first release stretched a schedule over idle steps too: its samples then differ."""
+        if all(len(dose.alpha) == 1 for dose in task.doses):
+            return []
+        policy = self.engine.core.start(task).policy
+        return [] if policy.ticks == policy.steps else [policy.ticks]
 
     def _length_as_decoded(self, prefix: str) -> int:
         """A tokenizer may not give a text back letter for letter."""
         codec = self.engine.core.codec
         return len(codec.text(codec.ids(prefix.rstrip())))
 
-    def _score(self, call: Call, batch: dict[str, tuple[Task, Condition]]) -> None:
-        samples = self.engine.core.run(call, [task for task, _ in batch.values()])
-        conditions = [condition for _, condition in batch.values()]
+    def _score(self, rows: Sequence[Generation], batch: dict[str, Condition]) -> None:
+        for row in rows:
+            row.check()
+        samples, conditions = [row.sample() for row in rows], list(batch.values())
         texts = [
             (sample.text or "")[self._length_as_decoded(condition.prefix) :].lstrip()
             for sample, condition in zip(samples, conditions, strict=True)
@@ -104,13 +125,6 @@ class Trials:
                 for i, key in enumerate(batch)
             ]
         )
-
-
-def edit_digests(pack: Pack) -> list[str]:
-    """For each attribute, a name for what steering it does to the states."""
-    layers = {n: [at.w_enc, at.b_enc, at.w_dec, at.threshold] for n, at in pack.layers.items()}
-    shared = digest([pack.gate, layers])
-    return [digest([shared, attribute.delta]) for attribute in pack.attributes.values()]
 
 
 def shift_length(pack: Pack, attribute: str) -> float:

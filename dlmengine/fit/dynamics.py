@@ -1,6 +1,7 @@
 """The dynamics stage: when the selected features grow during unsteered generation (C.6, Eq. 4)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dlmengine.batching import like_lengths
 from dlmengine.engine import Engine, Request, Sample
-from dlmengine.engine.tasks import Call, Task, batches
+from dlmengine.engine.core import BATCH_TOKENS
+from dlmengine.engine.generation import Generation
+from dlmengine.engine.tasks import Call, Task
 from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import states_of
 from dlmengine.progress import progress
@@ -39,22 +43,31 @@ class Activity(NamedTuple):
 
 
 def trajectories(engine: Engine, call: Call, tasks: Sequence[Task], looks: int) -> list[Trajectory]:
-    """Generate one batch. Look i precedes step ⌈i · steps / (looks - 1)⌉, as `stretch` divides."""
-    denoiser = engine.core.denoiser(call, tasks, eager=True)
-    seen: list[list[Tensor]] = [[] for _ in tasks]
-    for shape in denoiser.shapes():
-        view = denoiser.stepper.view(shape)
-        for b, (index, step) in enumerate(zip(denoiser.order, view.step.tolist(), strict=False)):
-            due = min(step[0] * (looks - 1) // tasks[index].row.steps + 1, looks - 1)
-            ids = view.ids[b] if view.real is None else view.ids[b, view.real[b]]
-            # A skipped step changes nothing, so its look is the same as this one.
-            seen[index] += [ids.to("cpu", copy=True)] * (due - len(seen[index]))
-        denoiser.stepper.step(shape)
+    """Look i precedes tick ⌈i · ticks / (looks - 1)⌉ of the clock, as `stretch` divides."""
+    core, rows = engine.core, [engine.core.start(task, []) for task in tasks]
+
+    def look(row: Generation) -> None:
+        due, ids = looks, row.policy.canvas
+        if not row.is_done:
+            due = min(row.move.clock * (looks - 1) // row.policy.ticks + 1, looks - 1)
+            ids = row.policy.shown(row.move)
+        # A skipped step changes nothing, so its look is the same as this one.
+        row.key += [torch.tensor(ids)] * (due - len(row.key))
+
+    for ran in chain([rows], core.passes(call.pack, rows, core.room_for(tasks))):
+        for row in ran:
+            row.check()
+            look(row)
     times = np.linspace(1, 0, looks).tolist()
-    return [
-        Trajectory(call.sample(task, end), own + [torch.tensor(end)] * (looks - len(own)), times)
-        for task, own, end in zip(tasks, seen, denoiser.canvases(), strict=True)
-    ]
+    return [Trajectory(row.sample(), row.key, times) for row in rows]
+
+
+def trajectories_in_batches(
+    engine: Engine, call: Call, tasks: Sequence[Task], looks: int
+) -> Iterator[tuple[list[int], list[Trajectory]]]:
+    """A batch at a time, with the tasks' indices, since each holds many canvases."""
+    for batch in like_lengths([task.size for task in tasks], BATCH_TOKENS[engine.device.type]):
+        yield batch, trajectories(engine, call, [tasks[i] for i in batch], looks)
 
 
 def track(
@@ -68,8 +81,7 @@ def track(
     sums = {n: torch.zeros(total * looks * 2, len(at.features)) for n, at in pack.layers.items()}
     counts = torch.zeros(total * looks * 2)
     with progress("Tracking features", total, "samples") as advance:
-        for batch in batches(tasks, None, engine.device.type):
-            found = trajectories(engine, call, [tasks[i] for i in batch], looks)
+        for batch, found in trajectories_in_batches(engine, call, tasks, looks):
             rows = [canvas for one in found for canvas in one.canvases]
             padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
             given = torch.tensor([tasks[i].given for i in batch])

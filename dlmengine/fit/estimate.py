@@ -13,7 +13,6 @@ from dlmengine.fit.corpus import Corpus
 from dlmengine.fit.features import MASK_RATES
 from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import states_of, tokenized
-from dlmengine.samplers.plan import plan_row
 
 TYPICAL_RUNGS = 4
 TIMED_TOKENS = 512
@@ -42,13 +41,15 @@ def forecast(engine: Engine, settings: FitSettings, corpus: Corpus, layers: list
             work += len(part) * mean * len(MASK_RATES) * (deepest + 2 * encoder)
 
     call = engine.core.call(seed=0, keywords=settings.sampling)
-    moves = plan_row(call.task(Request(settings.prompts[0]), 0).row, call.sampling, spec).moves
+    policy = engine.core.start(call.task(Request(settings.prompts[0]), 0)).policy
     poles = len(settings.measured_poles or ()) or 2 * attributes
     samples = 1.5 * settings.dynamics_samples
     samples += settings.calibration_samples * (1 + poles * 2 * TYPICAL_RUNGS)
     if settings.sensitivity:
         samples += settings.sensitivity_samples * (1 + poles * 1.5 * (settings.blocks + 1))
-    work += 1.5 * samples * sum(move.visible for move in moves) * spec.depth  # with head and judges
+    work += (
+        1.5 * samples * policy.expected_passes * len(policy.canvas) * spec.depth
+    )  # with head and judges
 
     dictionaries = 0 if settings.saes else len(layers) * 2 * settings.features * spec.width * 4
     means = 2 * min(settings.texts_per_pole, len(corpus.training)) * settings.features * 4

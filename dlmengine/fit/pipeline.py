@@ -9,7 +9,7 @@ from typing import Any
 import dlmengine
 from dlmengine.engine import Engine, Request
 from dlmengine.errors import InputError
-from dlmengine.evaluate.store import digest, locked
+from dlmengine.evaluate.store import locked
 from dlmengine.evaluate.trials import Trials
 from dlmengine.files import read_json, read_tensors, write_json, write_tensors
 from dlmengine.fit import dictionaries, estimate, probing
@@ -20,6 +20,7 @@ from dlmengine.fit.features import Contrast, assemble, contrast
 from dlmengine.fit.run import Run
 from dlmengine.fit.sensitivity import Twins, measure_sensitivity
 from dlmengine.fit.settings import FitSettings, default_layers
+from dlmengine.hashing import digest
 from dlmengine.judges.models import EMBEDDER, Embedder, Judge, Panel, train_head
 from dlmengine.sae import SAE, load_sae
 from dlmengine.samplers.random import row_seed

@@ -10,11 +10,11 @@ from pydantic import BaseModel
 
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError, LoadError, check_format, validate
-from dlmengine.evaluate.store import digest
 from dlmengine.files import PathLike, read_json, read_tensors, write_json
 from dlmengine.fit.corpus import Corpus
 from dlmengine.fit.features import Contrast
 from dlmengine.fit.settings import FitSettings
+from dlmengine.hashing import digest
 from dlmengine.sae import SAE, load_sae
 from dlmengine.steering.pack import FILE_NAME
 from dlmengine.steering.records import ModelIdentity

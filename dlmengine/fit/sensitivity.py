@@ -5,19 +5,22 @@ steering's doing.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from dlmengine.backbones import Backbone
 from dlmengine.engine import Engine, Request, Sample
-from dlmengine.engine.tasks import Call, Task, batches
+from dlmengine.engine.generation import Generation
+from dlmengine.engine.tasks import Call, Task
 from dlmengine.progress import progress
-from dlmengine.samplers.step import LOGITS_AT_ONCE
+from dlmengine.samplers.offers import LOGITS_AT_ONCE, barred
 from dlmengine.steering import Pack
 from dlmengine.steering.records import Sensitivity
-from dlmengine.steering.schedule import Schedule
+from dlmengine.steering.schedule import Schedule, stretch
 
 Score = Callable[[Sequence[Sample]], Sequence[float]]
 
@@ -59,53 +62,52 @@ class Twins:
         tasks = [task for _, task in waiting]
         title = ", ".join(f"{pole}={strength:.3g}" for pole, strength in steer.items())
         with progress(f"Pairing {title or 'unsteered'}", len(tasks), "samples") as advance:
-            for batch in batches(tasks, None, self.engine.device.type):
-                found = generate_with_kl(self.engine, self.call, [tasks[i] for i in batch])
-                self._done.update(zip((waiting[i][0] for i in batch), found, strict=True))
-                advance(len(batch))
+            for index, sample, spent in generate_with_kl(self.engine, self.call, tasks):
+                self._done[waiting[index][0]] = sample, spent
+                advance(1)
         samples, kl = zip(*(self._done[key] for key in keys), strict=True)
         return Outcome(np.array(score(samples)), np.array(kl))
 
 
-@torch.inference_mode()
 def generate_with_kl(
     engine: Engine, call: Call, tasks: Sequence[Task]
-) -> list[tuple[Sample, float]]:
-    """Each sample, and KL(steered ‖ unsteered) summed over the positions that it revealed.
+) -> Iterator[tuple[int, Sample, float]]:
+    """Each task's index and sample, and KL(steered ‖ unsteered) summed over what it revealed."""
+    core, kl = engine.core, [0.0] * len(tasks)
+    with core.scheduler(call.pack, core.room_for(tasks), eager=True) as scheduler:
+        for index, task in enumerate(tasks):
+            scheduler.add(core.start(task, index))
+        while rows := scheduler.admit():
+            at, steered = {row: row.move.at for row in rows}, list(filter(_is_steered_now, rows))
+            # The plain pass comes first, so that a cache keeps the steered one's keys.
+            plain = scheduler.features(steered, is_steered=False) if steered else torch.empty(0)
+            features = scheduler.features(rows)
+            scheduler.reveal(rows, features)
+            own = dict(zip(rows, features.split([len(at[row]) for row in rows]), strict=True))
+            twins = plain.split([len(at[row]) for row in steered])
+            for row, twin in zip(steered, twins, strict=False):
+                new = torch.from_numpy(row.policy.canvas[at[row]] != core.model.spec.mask_id)
+                kl[row.key] += _divergence(core.model, row, own[row][new], twin[new])
+            for row in rows:
+                row.check()
+                if row.is_done:
+                    yield row.key, row.sample(), kl[row.key]
 
-    The predictions are tempered but not filtered, as top-k would make the KL infinite.
-    """
-    denoiser = engine.core.denoiser(call, tasks, eager=True)
-    model, steering, temperature = (
-        engine.core.model,
-        denoiser.steering,
-        call.sampling.temperature or 1,
-    )
-    kl = torch.zeros(len(tasks), dtype=torch.float64, device=engine.device)
-    for shape in denoiser.shapes():
-        stepper = denoiser.stepper
-        before = stepper.view(shape)
-        table_row = stepper.batch.table_row[: shape.rows]
-        step = torch.minimum(before.step, stepper.batch.last_step[: shape.rows])[:, 0]
-        if (
-            steering is None
-            or not (is_steered := steering.alpha[table_row, step].any((1, 2))).any()
-        ):
-            stepper.step(shape)
-            continue
-        plain = stepper.features(before, None)
-        _, steered, revealed = stepper.step(shape)
-        places = (revealed & is_steered[:, None]).nonzero()
-        for part in places.split(max(LOGITS_AT_ONCE // model.spec.vocabulary, 1)):
-            row, slot = part.T
-            p, q = (
-                (stepper.bar(model.head(features[row, slot]).double()) / temperature).log_softmax(1)
-                for features in (steered, plain)
-            )
-            kl.index_add_(
-                0, table_row[row], torch.where(p > -torch.inf, p.exp() * (p - q), 0).sum(1)
-            )
-    return list(zip(map(call.sample, tasks, denoiser.canvases()), kl.tolist(), strict=True))
+
+def _is_steered_now(row: Generation) -> bool:
+    return any(stretch(dose.alpha, row.policy.ticks)[row.move.clock].any() for dose in row.doses)
+
+
+@torch.inference_mode()
+def _divergence(model: Backbone, row: Generation, steered: Tensor, plain: Tensor) -> float:
+    """The predictions are tempered but not filtered, as top-k would make the KL infinite."""
+    temperature, total = row.task.sampling.temperature or 1, 0.0
+    for pair in torch.stack([steered, plain], 1).split(LOGITS_AT_ONCE // model.spec.vocabulary):
+        if len(pair):
+            logits = barred(model.head(pair.flatten(0, 1)).double(), row.policy.barred)
+            p, q = (logits / temperature).log_softmax(1).unflatten(0, (-1, 2)).unbind(1)
+            total += float(torch.where(p > -torch.inf, p.exp() * (p - q), 0).sum())
+    return total
 
 
 def standard_error(values: np.ndarray) -> float:

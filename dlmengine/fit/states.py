@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from dlmengine.backbones.base import noise_level
 from dlmengine.batching import like_lengths
 from dlmengine.engine import Engine
-from dlmengine.engine.tasks import BATCH_TOKENS
+from dlmengine.engine.core import BATCH_TOKENS
 from dlmengine.errors import NumericError
 
 
@@ -39,14 +39,15 @@ def states_of(
     engine: Engine, rows: Sequence[Tensor], times: Sequence[float], layers: Collection[int]
 ) -> Iterator[States]:
     """Run rows of token ids, each at its own time (its mask rate), with like lengths together."""
-    spec, device = engine.core.model.spec, engine.device
+    model, device = engine.core.model, engine.device
+    spec = model.spec
     framing = int(spec.frame is not None)
     for chosen in like_lengths([len(row) for row in rows], BATCH_TOKENS[device.type]):
         ids = pad_sequence([rows[i] for i in chosen], True, spec.pad_id).to(device)
         lengths = torch.tensor([len(rows[i]) for i in chosen], device=device)[:, None]
         sigma = noise_level(torch.tensor([times[i] for i in chosen], device=device))
         position = torch.arange(ids.shape[1], device=device)
-        found = engine.core.model.states(ids, position < lengths, sigma, layers)
+        found = model.states(model.whole(ids, position < lengths, sigma), layers)
         row, column = ((position >= framing) & (position < lengths - framing)).nonzero().T
         by_layer = {layer: x[row, column].float() for layer, x in found.items()}
         if not all(x.sum().isfinite() for x in by_layer.values()):

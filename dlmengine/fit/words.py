@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dlmengine.backbones import Backbone
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError
+from dlmengine.samplers.offers import barred
 from dlmengine.tables import folded
 
 WORDS_SCREENED = 50  # at 8, a tenth of the default model's negative samples still swore
@@ -27,13 +27,14 @@ def promoted_words(engine: Engine, rows: Tensor, count: int = 8) -> list[list[st
         raise InputError("Words need a tokenizer, and this checkpoint has none.")
     model, codec, last = engine.core.model, engine.core.codec, engine.core.model.spec.depth - 1
     masks = [model.spec.mask_id] * MASKS_AVERAGED
-    inputs = engine.core.inputs([codec.opening + masks + codec.closing], None, None)
-    states = model.states(*inputs, [last])[last]
-    typical, context = states[inputs[0] == model.spec.mask_id].mean(0), model.embed(*inputs)[1]
+    run = engine.core.inputs([codec.opening + masks + codec.closing], None, None)
+    states = model.states(run, [last])[last]
+    typical, context = states[run.ids == model.spec.mask_id].mean(0), model.embed(run)[1]
     nudge = NUDGE * typical.norm() * F.normalize(rows.to(typical))[None]
     up, down = (model.head(model.finish(typical + n, context))[0].float() for n in (nudge, -nudge))
     # A model may have more rows than its tokenizer has tokens.
-    best = barred(model, up - down)[:, : len(engine.tokenizer)].argsort(descending=True)[:, :count]
+    raised = barred(up - down, model.spec.barred_ids)[:, : len(engine.tokenizer)]
+    best = raised.argsort(descending=True)[:, :count]
     return [[engine.tokenizer.decode([token]) for token in row] for row in best.tolist()]
 
 
@@ -43,8 +44,3 @@ def promotes_any(engine: Engine, rows: Tensor, words: Sequence[str]) -> Tensor:
     promoted = promoted_words(engine, rows, WORDS_SCREENED)
     found = [any(word in folded(token) for token in row for word in words) for row in promoted]
     return torch.tensor(found, dtype=torch.bool)
-
-
-def barred(model: Backbone, scores: Tensor) -> Tensor:
-    scores[:, list(model.spec.barred_ids)] = -torch.inf
-    return scores

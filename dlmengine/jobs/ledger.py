@@ -11,6 +11,7 @@ import json
 import logging
 import os
 import time
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from typing import Any
 from dlmengine.errors import Error, InputError, LoadError
 from dlmengine.jobs.ranks import SLOTS, Rank
 from dlmengine.jobs.settings import Settings
+from dlmengine.lines import append_lines, drop_unfinished_line
 from dlmengine.samplers.random import fresh_seed
 
 logger = logging.getLogger(__name__)
@@ -92,7 +94,8 @@ class Ledger:
         """Read what is done, and drop a last line that a crash tore."""
         tally = Tally(bytearray(total))
         with self._writing(), self._turn(), open(self._file, "rb", closefd=False) as lines:
-            self._drop_unfinished_line()
+            if drop_unfinished_line(self._file):
+                logger.info("The last line of %s was cut short, and will be made again.", self.path)
             size, start = self._size(), lines.seek(0)
             for number, line in enumerate(lines, 1):
                 row = _parsed(line, total)
@@ -108,15 +111,24 @@ class Ledger:
                 start += len(line)
         return tally
 
+    def rows(self, total: int) -> Iterator[dict[str, Any]]:
+        """The rows of a whole output that has passed `tally`, in the order of their indices."""
+        starts = array("q", [0]) * total
+        with open(self._file, "rb", closefd=False) as lines:
+            start = lines.seek(0)
+            for line in lines:
+                if row := _parsed(line, total):
+                    starts[row["index"]] = start
+                start += len(line)
+            for start in starts:
+                lines.seek(start)
+                yield json.loads(lines.readline())
+
     def append(self, rows: Sequence[dict[str, Any]]) -> None:
-        data = memoryview("".join(json.dumps(row) + "\n" for row in rows).encode())
         with self._writing(self.how_to_resume), self._turn():
             if os.fstat(self._file).st_nlink == 0:
                 raise Error(f"{self.path} was deleted or replaced while the job ran.")
-            self._drop_unfinished_line()  # another rank may have died in its turn
-            while data:
-                data = data[os.write(self._file, data) :]
-            os.fsync(self._file)
+            append_lines(self._file, rows)  # another rank may have died in its turn, in mid-line
 
     def close(self) -> None:
         if self._file >= 0:
@@ -171,18 +183,6 @@ class Ledger:
             os.fsync(self._file)
             wanted.model_copy(update={"seed": seed}).save(self.settings_path)
             return seed
-
-    def _drop_unfinished_line(self) -> None:
-        size = end = self._size()
-        while end > 0:
-            start = max(end - 4096, 0)
-            newline = os.pread(self._file, end - start, start).rfind(b"\n")
-            end = start + newline + 1
-            if newline >= 0:
-                break
-        if end < size:
-            logger.info("The last line of %s was cut short, and will be made again.", self.path)
-            os.ftruncate(self._file, end)
 
     def _size(self) -> int:
         return os.fstat(self._file).st_size

@@ -1,13 +1,13 @@
 """What decides a job's samples: kept beside the output, so that a rerun cannot mix in others."""
 
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from dlmengine.errors import check_format, validate
 from dlmengine.files import read_json, write_json
-from dlmengine.steering import Pack
+from dlmengine.sampling import Sampling
 from dlmengine.steering.records import ModelIdentity, Record
 
 FORMAT = 1
@@ -19,6 +19,7 @@ class Settings(Record):
     prompts: int
     n: int
     model: ModelIdentity
+    loading: dict[str, Any] = Field(default_factory=dict)  # as `Core.loading`
     pack: str | None  # a digest
     steer: dict[str, float | None]
     schedule: Any
@@ -50,35 +51,20 @@ class Settings(Record):
         ]
         old, new = stored.comparable(), self.comparable()
         if self.seed is None:
-            del new["seed"]
-        # A keyword added since the job began cannot be compared.
-        differing = [name for name in new if old.get(name, new[name]) != new[name]]
-        changes += [f"{name} {old[name]!r:.80}, not {new[name]!r:.80}" for name in differing]
+            new["seed"] = old["seed"]
+        differing = [name for name in old | new if old.get(name) != new.get(name)]
+        changes += [f"{n} {old.get(n)!r:.80}, not {new.get(n)!r:.80}" for n in differing]
         for name, was, now in (
             ("length", stored.length_given, self.length_given),
-            ("chat", stored.chat_given, self.chat_given),
+            ("chat", stored.chat_given and old["chat"], self.chat_given and new["chat"]),
         ):
             if was != now and name not in differing:
                 changes.append(f"--{name} {'given' if was else 'left out'}")
         return changes
 
     def comparable(self) -> dict[str, Any]:
-        return self.sampling | self.model_dump(include={"n", "steer", "schedule", "seed"})
-
-
-def pack_digest(pack: Pack) -> str:
-    """Of all that steers, so that a pack may be moved but not refitted."""
-    digest = hashlib.sha256()
-    tensors = [t for n in pack.layers.values() for t in (n.w_enc, n.b_enc, n.w_dec, n.threshold)]
-    tensors += [delta for a in pack.attributes.values() for delta in a.delta.values()]
-    for tensor in tensors:
-        digest.update(tensor.numpy().tobytes())
-    steering = {"name", "fractions", "calibration", "sensitivity"}
-    described = [
-        pack.gate,
-        {n: [layer.features, layer.normalization] for n, layer in pack.layers.items()},
-        [list(a.delta) for a in pack.attributes.values()],
-        [pole.model_dump(include=steering) for a in pack.attributes.values() for pole in a.poles],
-    ]
-    digest.update(json.dumps(described).encode())
-    return digest.hexdigest()
+        """Every setting by name. A keyword that is newer than the record had its default."""
+        defaults = Sampling(sampler="confidence", length=0).model_dump(mode="json")
+        apart = {"format", "input", "prompts", "model", "pack", "length_given", "chat_given"}
+        own = self.model_dump(mode="json", exclude=apart)
+        return defaults | own.pop("sampling") | own.pop("loading") | own

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from dlmengine.errors import NumericError
 from dlmengine.sae import SAE
-from dlmengine.steering import Pack, Steering
-from dlmengine.steering.schedule import Steer
+from dlmengine.steering import Pack
+from dlmengine.steering.resident import SteeredLayer
+from dlmengine.steering.schedule import Steer, alpha_table, resolve
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -57,21 +58,24 @@ def random_pack(
 
 def shifts(pack: Pack, steer: Steer, layer: int) -> Tensor:
     """s [K] under the uniform schedule."""
-    steering = Steering(pack, [steer])  # a bare list of poles would be one pole for each row
-    own = steering._layers[layer]
-    return steering.alpha[0, 0, own.index] @ own.delta
+    own = SteeredLayer(pack, layer)
+    return _alpha(pack, steer)[0, 0, own.index] @ own.delta
 
 
 def op_edit(pack: Pack, steer: Steer, layer: int, device: torch.device, rows: int = 1) -> Edit:
     """The fused op on a batch of `rows`, called as the engine's forward pass calls it."""
-    steering = Steering(pack, [steer]).to(device)
+    own, alpha = SteeredLayer(pack, layer).to(device), _alpha(pack, steer).to(device)
     zeros = torch.zeros(rows, dtype=torch.int64, device=device)
 
     def edit(x: Tensor) -> Tensor:
-        steering._edit(x, layer, zeros, zeros, None)
+        own.edit(x, alpha, zeros, zeros, None)
         return x
 
     return edit
+
+
+def _alpha(pack: Pack, steer: Steer) -> Tensor:
+    return torch.from_numpy(alpha_table(pack, [resolve(pack, steer, "uniform")], [1]))
 
 
 class Hook:

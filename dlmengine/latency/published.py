@@ -16,8 +16,9 @@ from torch import Tensor
 from dlmengine.backbones import Backbone
 from dlmengine.backbones.base import noise_level
 from dlmengine.errors import InputError
-from dlmengine.samplers import Sampling
-from dlmengine.samplers.plan import DREAM_LAST_TIME, LAST_TIME
+from dlmengine.sampling import Sampling
+
+LAST_TIME, DREAM_LAST_TIME = 1e-5, 1e-3
 
 Passes = Generator[None, None, Tensor]
 Sampler = Callable[[Backbone, Tensor, int, float, torch.Generator], Passes]
@@ -25,7 +26,7 @@ Sampler = Callable[[Backbone, Tensor, int, float, torch.Generator], Passes]
 
 def _logits(model: Backbone, x: Tensor, time: float | None = None) -> Tensor:
     sigma = None if time is None else noise_level(torch.full((1,), time, device=x.device))
-    logits = model.head(model(x, None, sigma))
+    logits = model.head(model(model.whole(x, None, sigma)))
     logits[..., model.spec.mask_id] = -math.inf
     return logits
 

@@ -7,9 +7,11 @@ import time
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from dlmengine.latency.timing import now
 from dlmengine.latency.workload import SEED, Workload
+from dlmengine.layers.passes import Tokens
 
 
 class Share(NamedTuple):
@@ -22,9 +24,8 @@ def op_share(workload: Workload, most_steps: int = 64) -> Share:
     """Run eagerly, with a clock around each call of the op: its Python wrapper counts too."""
     engine, device = workload.engine, workload.device
     steers = [workload.subject.steer] * workload.batch_size
-    denoiser = engine.core.denoiser(*workload.prepare(engine, steers, SEED), eager=True)
-    assert denoiser.steering is not None
-    edit, layers = denoiser.steering._edit, workload.subject.pack.layers
+    call, tasks = workload.prepare(engine, steers, SEED)
+    layers = workload.subject.pack.layers
     spans: list[tuple[Any, Any]] = []
 
     def mark() -> Any:
@@ -33,15 +34,21 @@ def op_share(workload: Workload, most_steps: int = 64) -> Share:
         # An event, since waiting for the device at each call would stall it.
         return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
 
-    def clocked(x: torch.Tensor, layer: int, *rest: Any) -> None:
+    def clocked(row: Tensor, step: Tensor, x: Tensor, layer: int, tokens: Tokens) -> None:
         if layer in layers:
             before = mark()
-            edit(x, layer, *rest)
+            edit(row, step, x, layer, tokens)
             spans.append((before, mark()))
 
-    denoiser.steering._edit = clocked  # type: ignore[assignment, method-assign]
-    started = now(device)
-    steps = len(list(zip(range(most_steps), denoiser.run(), strict=False)))
+    room = engine.core.room_for(tasks, len(tasks))
+    with engine.core.scheduler(call.pack, room, eager=True) as scheduler:
+        edit = scheduler.slots.edit
+        scheduler.slots.edit = clocked  # type: ignore[method-assign]
+        for task in tasks:
+            scheduler.add(engine.core.start(task))
+        started, steps = now(device), 0
+        while steps < most_steps and scheduler.step():
+            steps += 1
     whole = now(device) - started
     op = sum(b - a if device.type == "cpu" else a.elapsed_time(b) / 1000 for a, b in spans)
     return Share(op / steps, whole / steps, op / whole)

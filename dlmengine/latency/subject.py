@@ -43,7 +43,7 @@ class Subject:
     def plain(self) -> Engine:
         """The same weights, not packed for oneDNN. Where nothing is packed, there is one copy."""
         engine = self.engine
-        if not onednn_serves(engine.core.model.embedding):
+        if not onednn_serves(torch.empty(0, device=engine.device, dtype=engine.dtype)):
             return engine
         plain = Engine(self.load_plain(), engine.core.identity, engine.tokenizer)
         ours, theirs = (e.logits(half_masked(engine.core.model)).float() for e in (engine, plain))

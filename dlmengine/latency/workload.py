@@ -84,7 +84,8 @@ class Workload:
         stand_in = list(range(10, 10 + len(text.split())))
         self.prompt: str | list[int] = text if self.engine.tokenizer else stand_in
         call, self.tasks = self.prepare(self.engine, None, SEED)
-        self.sampling, self.steps = call.sampling, self.tasks[0].row.steps
+        self.policy = self.engine.core.start(self.tasks[0]).policy
+        self.sampling, self.steps = call.sampling, self.policy.steps
         self._hooks: dict[str, dict[int, Hook]] = {}
 
     def prepare(
@@ -113,23 +114,25 @@ class Workload:
 
         def start(seed: int) -> Run:
             call, tasks = self.prepare(used, steers, seed)
+            rows, room = list(map(used.core.start, tasks)), used.core.room_for(tasks, len(tasks))
             with hooked(used.core.model.blocks, edits):
                 # A graph would be shared with the unsteered run, so hooks run eagerly.
-                denoiser = used.core.denoiser(call, tasks, eager=bool(edits))
-                yield from denoiser.run()
-            return [sample.tokens for sample in map(call.sample, tasks, denoiser.canvases())]
+                for _ in used.core.passes(call.pack, rows, room, eager=bool(edits)):
+                    yield
+            for row in rows:
+                row.check()
+            return [row.sample().tokens for row in rows]
 
         held = sum(hook.bytes for hook in edits.values())
         if steers:
             layers = self.subject.pack.layers.values()
             held += sum(own.w_enc.nbytes + own.b_enc.nbytes + own.w_dec.nbytes for own in layers)
-        passes = used.core.denoiser(*self.prepare(used, None, SEED), eager=True).ticks
-        return Method(start, self.device, passes, held)
+        return Method(start, self.device, self.policy.expected_passes, held)
 
     def published(self, hooks: Mapping[int, Hook]) -> Method:
         spec = self.engine.core.model.spec
         sampler = torch.inference_mode()(published.sampler_for(spec.family, self.sampling))
-        canvas = torch.tensor([task.row.ids for task in self.tasks], device=self.device)
+        canvas = torch.tensor([task.ids for task in self.tasks], device=self.device)
         model, generated = self.subject.plain.core.model, canvas == spec.mask_id
         # Logits, weights and noise; LLaDA's are float64, and two steps' overlap.
         needed = canvas.numel() * spec.vocabulary * (32 if spec.family == "llada" else 12)
@@ -172,8 +175,9 @@ class Workload:
             seed=SEED, keywords={"length": length, "steps": min(length, 8)}
         )
         task = call.task(Request(self.prompt), 0)
-        canvas = self.engine.core.denoiser(call, [task], eager=True).finish()[0]
-        canvas[task.given :: 2] = task.row.ids[task.given :: 2]
+        [row] = self.engine.core.finished(None, [task])
+        canvas = row.policy.canvas.tolist()
+        canvas[task.given :: 2] = task.ids[task.given :: 2]
         return self.engine.states([canvas], list(self.subject.pack.layers))
 
     def density(self) -> float:

@@ -1,7 +1,14 @@
-"""The ancestral, analytic and confidence samplers, as one step over plans made in advance."""
+"""The samplers, one policy a file, and the drawing of tokens that they share."""
 
-from dlmengine.samplers.denoiser import Denoiser
-from dlmengine.samplers.plan import Row
-from dlmengine.samplers.settings import Sampling
+from dlmengine.samplers.analytic import Analytic
+from dlmengine.samplers.ancestral import Ancestral
+from dlmengine.samplers.confidence import Confidence
+from dlmengine.samplers.policy import Move, Offer, Policy, Rules
 
-__all__ = ["Denoiser", "Row", "Sampling"]
+POLICIES: dict[str, type[Policy]] = {
+    "ancestral": Ancestral,
+    "analytic": Analytic,
+    "confidence": Confidence,
+}
+
+__all__ = ["POLICIES", "Move", "Offer", "Policy", "Rules"]

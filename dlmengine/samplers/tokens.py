@@ -1,15 +1,46 @@
 """From float32 logits [N, V] to a token for each position, and how sure the model is of it."""
 
-import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dlmengine.samplers.settings import Sampling
+from dlmengine.samplers.random import Purpose, seed_key, uniform
 
 # Room for logits that tie with the k-th, as bfloat16's often do.
 ROOM_FOR_TIES = 30
+
+DRAW = np.dtype(
+    [(name, np.int64) for name in ("seed", "step", "position", "top_k")]
+    + [(name, np.float64) for name in ("temperature", "top_p", "rate")]
+)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What each of N positions is drawn with. Their temperatures are all 0, or none is."""
+
+    table: np.ndarray  # of DRAW
+    device: torch.device
+
+    def __getitem__(self, some: slice | np.ndarray) -> "Draws":
+        return Draws(self.table[some], self.device)
+
+    @property
+    def is_greedy(self) -> bool:
+        return not self.table["temperature"][0]
+
+    def column(self, name: str) -> Tensor:
+        return self._host(name)[:, None].to(self.device)
+
+    def uniform(self, purpose: Purpose) -> Tensor:
+        seed, step, position = map(self._host, ("seed", "step", "position"))
+        return uniform(seed_key(seed), purpose, step, position).to(self.device)
+
+    def _host(self, name: str) -> Tensor:
+        return torch.from_numpy(self.table[name].copy())
 
 
 class Choices(NamedTuple):
@@ -19,20 +50,25 @@ class Choices(NamedTuple):
     ids: Tensor | None  # None: the whole vocabulary
 
 
-def choices(logits: Tensor, sampling: Sampling, may_sync: bool) -> Choices:
+def choices(logits: Tensor, draws: Draws) -> Choices:
     """Top-p first and then top-k, as Dream filters. Ties with the last kept logit are kept."""
-    temperature, vocabulary = sampling.temperature or 1.0, logits.shape[1]
-    top_k, top_p = min(sampling.top_k or vocabulary, vocabulary), sampling.top_p or 1.0
-    if top_k == vocabulary and top_p == 1:
+    temperature = 1.0 if draws.is_greedy else draws.column("temperature")
+    vocabulary, top_k = logits.shape[1], draws.table["top_k"]
+    has_top_p = bool((draws.table["top_p"] < 1).any())
+    if top_k.min() == vocabulary and not has_top_p:
         return Choices(_weights(logits, logits.amax(1, keepdim=True), temperature), None)
 
-    ranked, ids = logits.topk(min(top_k + ROOM_FOR_TIES, vocabulary))
-    peak, floor = ranked[:, :1], ranked[:, top_k - 1 : top_k]
-    if top_p < 1:
-        total = _weights(logits, peak, temperature).sum(1, keepdim=True)
-        mass = _weights(ranked[:, : top_k - 1], peak, temperature).cumsum(1)
-        floor = ranked.gather(1, (mass <= top_p * total).sum(1, keepdim=True))
-    if may_sync and ranked.shape[1] < vocabulary and bool((ranked[:, -1:] < floor).all()):
+    ranked, ids = logits.topk(min(int(top_k.max()) + ROOM_FOR_TIES, vocabulary))
+    peak, last = ranked[:, :1], draws.column("top_k") - 1
+    if has_top_p:
+        total, top_p = (
+            _weights(logits, peak, temperature).sum(1, keepdim=True),
+            draws.column("top_p"),
+        )
+        mass = _weights(ranked, peak, temperature).cumsum(1)
+        last = last.minimum(((mass <= top_p * total) | (top_p == 1)).sum(1, keepdim=True))
+    floor = ranked.gather(1, last)
+    if ranked.shape[1] < vocabulary and bool((ranked[:, -1:] < floor).all()):
         # All that is kept is among `ranked`, so the rest of the vocabulary needs no float64 pass.
         ids, order = ids.sort(1)
         ranked = ranked.gather(1, order)
@@ -40,7 +76,7 @@ def choices(logits: Tensor, sampling: Sampling, may_sync: bool) -> Choices:
     return Choices(_weights(logits, peak, temperature).mul_(logits >= floor), None)
 
 
-def _weights(logits: Tensor, peak: Tensor, temperature: float) -> Tensor:
+def _weights(logits: Tensor, peak: Tensor, temperature: Tensor | float) -> Tensor:
     return logits.double().sub_(peak).div_(temperature).exp_()
 
 
@@ -51,29 +87,26 @@ def inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
     return drawn.clamp_(max=weights.shape[1] - 1)  # reached only by NaN, which is reported later
 
 
-def draw(
-    logits: Tensor, uniform: Tensor, greedy: Tensor | None, sampling: Sampling, may_sync: bool
-) -> tuple[Tensor, Tensor]:
+def draw(logits: Tensor, draws: Draws, order: str | None = None) -> tuple[Tensor, Tensor]:
     """Return tokens [N], and their confidence if the order reads the filtered distribution."""
-    needs_confidence = sampling.order in ("max_prob", "margin", "entropy")
-    if sampling.temperature == 0 and not needs_confidence:
-        return logits.argmax(1), torch.zeros_like(uniform)
+    needs_confidence = order in ("max_prob", "margin", "entropy")
+    nothing = logits.new_zeros(len(logits), dtype=torch.float64)
+    if draws.is_greedy and not needs_confidence:
+        return logits.argmax(1), nothing
 
-    weights, ids = choices(logits, sampling, may_sync)
-    if sampling.temperature == 0:
+    weights, ids = choices(logits, draws)
+    if draws.is_greedy:
         drawn = weights.argmax(1, keepdim=True)
     else:
-        drawn = inverse_cdf(weights, uniform)
-    if greedy is not None:
-        drawn = torch.where(greedy[:, None], weights.argmax(1, keepdim=True), drawn)
+        drawn = inverse_cdf(weights, draws.uniform(Purpose.TOKEN))
     tokens = (drawn if ids is None else ids.gather(1, drawn))[:, 0]
     if not needs_confidence:
-        return tokens, torch.zeros_like(uniform)
+        return tokens, nothing
 
     p = weights.div_(weights.sum(1, keepdim=True))
-    if sampling.order == "max_prob":
+    if order == "max_prob":
         return tokens, p.gather(1, drawn)[:, 0]
-    if sampling.order == "margin":
+    if order == "margin":
         return tokens, -p.topk(2).values.diff()[:, 0]
     return tokens, (p * (p + 1e-10).log()).sum(1)
 
@@ -81,9 +114,3 @@ def draw(
 def plain_probability(logits: Tensor, tokens: Tensor) -> Tensor:
     """LLaDA's confidence: with no temperature and no filter."""
     return logits.log_softmax(1).gather(1, tokens[:, None])[:, 0].double().exp()
-
-
-def reveal_probability(logits: Tensor, rate: Tensor) -> Tensor:
-    """SEDD's: dt / t times the mean score of the real tokens. The mask's logit must be -inf."""
-    log_mean = logits.logsumexp(1).double() - math.log(logits.shape[1] - 1)
-    return (rate * log_mean.exp()).clamp_(max=1)

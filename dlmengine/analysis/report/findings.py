@@ -9,7 +9,6 @@ from dlmengine.analysis.ablation import Ablation
 from dlmengine.analysis.measures import saved
 from dlmengine.errors import InputError
 from dlmengine.evaluate.sweep import Table, load_table
-from dlmengine.evaluate.trials import edit_digests
 from dlmengine.files import read_json, read_tensors
 from dlmengine.fit.features import Contrast
 from dlmengine.fit.run import Run
@@ -94,7 +93,7 @@ class Findings:
     def sweep(self) -> Table:
         if (self.run.folder / "sweep" / "table.json").is_file():
             table = load_table(self.run.folder / "sweep")
-            if table.edits == edit_digests(self.pack):
+            if table.edits == self.pack.edit_digests():
                 return table
         raise Missing("This needs a sweep of the finished fit:", f"dlmengine sweep {self.where}")
 

@@ -1,0 +1,63 @@
+"""A flag for each sampling keyword, made from the keywords' one definition."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import wraps
+from types import NoneType
+from typing import Annotated, Any, get_args
+
+from typer import Option
+
+from dlmengine.errors import InputError
+from dlmengine.sampling import FAST_HELP, Sampling
+
+FIELDS = Sampling.model_fields
+METAVARS = {int: "N|off", float: "X|off"}
+ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+
+
+def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Put the flags in the place of the command's `sampling`, which gets those that are given."""
+    flags: dict[str, Any] = {"fast": Annotated[bool | None, Option("--fast", help=FAST_HELP)]}
+    for name, field in FIELDS.items():
+        kind: Any = field.annotation if field.annotation in (bool, int, float) else str
+        metavar = METAVARS.get(get_args(field.annotation)[0]) if _may_be_off(name) else None
+        kind = list[str] if name == "stop" else kind
+        flags[name] = Annotated[kind | None, Option(help=field.description, metavar=metavar)]
+
+    @wraps(command)
+    def with_flags(**options: Any) -> None:
+        typed = {name: options.pop(name) for name in flags}
+        given = {name: _parsed(name, value) for name, value in typed.items() if value is not None}
+        # A model can take minutes to load, so all that can be refused without it comes first.
+        Sampling(sampler="confidence", length=0).updated(given)
+        command(**options, sampling=given)
+
+    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "sampling"]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in flags.items()
+    ]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_flags
+
+
+def _may_be_off(name: str) -> bool:
+    return name in FIELDS and NoneType in get_args(FIELDS[name].annotation)
+
+
+def _parsed(name: str, value: Any) -> Any:
+    if name == "stop":  # a shell hands over "\n" as two characters
+        return [re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], stop) for stop in value]
+    if not _may_be_off(name):
+        return value
+    if value.lower() in ("off", "none"):
+        return None
+    number = get_args(FIELDS[name].annotation)[0]
+    try:
+        return number(value) if number in METAVARS else value
+    except ValueError:
+        kind, flag = "a whole number" if number is int else "a number", name.replace("_", "-")
+        raise InputError(f"--{flag} takes {kind} or off, not {value!r:.80}.") from None

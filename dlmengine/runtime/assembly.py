@@ -1,0 +1,146 @@
+"""From the rows' moves to a `Pass`: first as arrays on the host, which a graph can copy in."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from dlmengine.backbones import Spec
+from dlmengine.backbones.base import noise_level
+from dlmengine.layers.passes import Cached, Packing, Pass, Tokens
+from dlmengine.runtime.rows import Row
+from dlmengine.runtime.slots import SPARE_PLACE, UNSTEERED, Slot, Slots
+
+Arrays = dict[str, np.ndarray]
+
+
+class Lane(NamedTuple):
+    ids: np.ndarray  # all that it attends to
+    window: np.ndarray  # the positions that this pass computes
+    read: np.ndarray
+    steered: np.ndarray | bool
+    places: np.ndarray
+    row: int  # in the α table
+    step: int
+    time: float
+
+
+class Shape(NamedTuple):
+    """The sizes of a pass. The three after `lanes` are each the longest lane's."""
+
+    lanes: int
+    keys: int
+    queries: int
+    reads: int
+    tokens: int
+    wanted: int
+    is_ragged: bool
+    is_cached: bool
+    is_steered: bool
+
+
+def lanes_of(row: Row, slot: Slot, is_steered: bool) -> list[Lane]:
+    policy, move = row.policy, row.move
+    ids, window = policy.shown(move), np.arange(*move.window or (0, move.visible))
+    number = slot.number if is_steered and slot.ticks else UNSTEERED
+    rest = number, min(move.clock, slot.ticks - 1), move.time
+    lanes = [Lane(ids, window, move.read, policy.steered(ids), slot.places[0], *rest)]
+    if row.lanes == 2:
+        lanes.append(lanes[0]._replace(ids=policy.unprompted(ids), places=slot.places[1]))
+    return lanes
+
+
+def shape_of(lanes: Sequence[Lane], is_cached: bool) -> Shape:
+    sizes = [(len(lane.ids), len(lane.window), len(lane.read)) for lane in lanes]
+    keys, queries, reads = zip(*sizes, strict=True)
+    return Shape(
+        *(len(lanes), max(keys), max(queries), max(reads), sum(queries), sum(reads)),
+        is_ragged=len(set(keys)) > 1 or len(set(queries)) > 1,
+        is_cached=is_cached,
+        is_steered=any(lane.row != UNSTEERED for lane in lanes),
+    )
+
+
+def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = False) -> Arrays:
+    """A static shape may be larger than the lanes need, and always gives the same arrays."""
+    grid = shape.lanes, shape.keys
+    canvas, places = np.full(grid, spec.pad_id), np.full(grid, SPARE_PLACE)
+    is_key, steered = np.zeros((2, *grid), bool)
+    is_key[:, 0] = True  # in spare lanes too, or their attention would be NaN
+    row, step = np.full((2, shape.lanes), UNSTEERED)
+    time = np.zeros(shape.lanes)
+    for b, lane in enumerate(lanes):
+        end = len(lane.ids)
+        canvas[b, :end], is_key[b, :end], steered[b, :end] = lane.ids, True, lane.steered
+        places[b, :end], places[b, end:] = lane.places[:end], lane.places[0]
+        row[b], step[b], time[b] = lane.row, lane.step, lane.time
+
+    shown = _Selection([lane.window for lane in lanes], shape.lanes, shape.queries, shape.tokens)
+    wanted = _Selection([lane.read for lane in lanes], shape.lanes, shape.reads, shape.wanted)
+    shown.is_packed = shape.is_ragged
+    wanted.is_packed = is_static or shape.wanted < shape.lanes * shape.reads
+
+    arrays = {"ids": shown.of(canvas)}
+    positions = spec.positions(canvas, is_key)
+    for name, some in (("shown", shown), ("wanted", wanted)):
+        arrays[f"{name}.positions"] = some.of(positions)
+        if some.is_packed:
+            arrays[f"{name}.places"], arrays[f"{name}.sources"] = some.places, some.sources
+        if shape.is_steered:
+            arrays[f"{name}.steered"] = steered[some.lane, some.at] & some.is_real
+    arrays["wanted.among"] = wanted.laid(shown.sources[wanted.lane, wanted.at - shown.at[:, :1]])
+    if shape.is_ragged:
+        arrays["sees"] = is_key[:, None, None, :]
+    if spec.is_timed:
+        arrays["time"] = time
+    if shape.is_steered:
+        arrays["row"], arrays["step"] = row, step
+    if shape.is_cached:
+        arrays["read"], arrays["written"] = places, shown.of(places)
+        arrays["written"].ravel()[shown.count :] = SPARE_PLACE
+    return arrays
+
+
+def make_pass(tensors: Mapping[str, Tensor], slots: Slots) -> Pass:
+    def tokens(name: str) -> Tokens:
+        places = tensors.get(f"{name}.places")
+        return Tokens(
+            tensors[f"{name}.positions"],
+            tensors.get("sees"),
+            None if places is None else Packing(places, tensors[f"{name}.sources"]),
+            tensors.get(f"{name}.among"),
+            tensors.get(f"{name}.steered"),
+        )
+
+    cached = None
+    if "read" in tensors:
+        assert slots.cache is not None
+        cached = Cached(slots.cache, tensors["written"], tensors["read"])
+    sigma = noise_level(tensors["time"]) if "time" in tensors else None
+    taps = [partial(slots.edit, tensors["row"], tensors["step"])] if "row" in tensors else []
+    return Pass(tensors["ids"], tokens("shown"), sigma, tokens("wanted"), cached, taps)
+
+
+class _Selection:
+    """Some positions of each lane, both as a padded grid and end to end."""
+
+    is_packed: bool
+
+    def __init__(self, chosen: Sequence[np.ndarray], lanes: int, width: int, total: int) -> None:
+        counts = np.zeros(lanes, np.int64)
+        counts[: len(chosen)] = [len(positions) for positions in chosen]
+        self.count, self.lane = int(counts.sum()), np.arange(lanes)[:, None]
+        self.is_real = np.arange(width) < counts[:, None]
+        first = (counts.cumsum() - counts) * (counts > 0)
+        self.sources = first[:, None] + np.arange(width) * self.is_real
+        self.at = np.concatenate(chosen)[self.sources] * (counts > 0)[:, None]
+        self.places = np.zeros((1, total), np.int64)
+        self.places[0, : self.count] = np.flatnonzero(self.is_real)
+
+    def laid(self, grid: np.ndarray) -> np.ndarray:
+        return grid.ravel()[self.places] if self.is_packed else grid
+
+    def of(self, by_position: np.ndarray) -> np.ndarray:
+        return self.laid(by_position[self.lane, self.at])

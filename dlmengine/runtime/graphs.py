@@ -1,0 +1,102 @@
+"""The backbone's passes replayed as CUDA graphs, one for each bucket of shapes.
+
+The head and the draw stay outside, so that no sampling keyword needs a new capture.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dlmengine.backbones.loading import free_memory
+from dlmengine.runtime.assembly import Lane, Shape, lay_out, make_pass
+from dlmengine.runtime.capture import Capturer
+from dlmengine.runtime.slots import Slots
+
+# A GPU takes about as long over this many tokens as over one.
+FREE_TOKENS = 128
+MOST_WASTE = 1.5
+# So large a table is small, and spares most calls a new one and with it new graphs.
+LEAST_ALPHA = 64, 1024
+
+
+class Recording(NamedTuple):
+    inputs: dict[str, Tensor]
+    output: Tensor
+    replay: Callable[[], object]
+
+
+class Graphs:
+    """The graphs over one set of slots. They share their memory, and are dropped together."""
+
+    def __init__(self, slots: Slots, capturer: Callable[[torch.device], Capturer]) -> None:
+        self.slots, self._new_capturer = slots, capturer
+        if slots.resident is not None:
+            slots.reserve_alpha(*LEAST_ALPHA)
+        self._forget()
+
+    @property
+    def bytes(self) -> int:
+        return self._capturer.bytes
+
+    def features(self, lanes: Sequence[Lane], needed: Shape) -> Tensor:
+        """[wanted, d], valid until the next call."""
+        model = self.slots.model
+        if self._version != self.slots.version:
+            self._forget()
+        fitting = [shape for shape in self.recordings if serves(shape, needed)]
+        shape = min(fitting, key=lambda shape: shape.tokens, default=None)
+        shape = shape or bucket(needed, model.spec.max_length)
+        inputs = {
+            n: torch.from_numpy(a) for n, a in lay_out(lanes, shape, model.spec, True).items()
+        }
+        if not fitting:
+            self._record(shape, inputs)
+        recording = self.recordings[shape]
+        for name, buffer in recording.inputs.items():
+            buffer.copy_(inputs[name])
+        recording.replay()
+        return recording.output[0, : needed.wanted]
+
+    def _record(self, shape: Shape, first: dict[str, Tensor]) -> None:
+        model = self.slots.model
+        if self.bytes > free_memory(model.device):
+            self._forget()  # they hold more than half of what the model has left
+        inputs = {name: tensor.to(model.device, copy=True) for name, tensor in first.items()}
+        size = 1, shape.wanted, model.spec.width
+        output = torch.empty(size, device=model.device, dtype=model.dtype)
+        replay = self._capturer(lambda: output.copy_(model(make_pass(inputs, self.slots))))
+        self.recordings[shape] = Recording(inputs, output, replay)
+
+    def _forget(self) -> None:
+        self.recordings: dict[Shape, Recording] = {}
+        self._capturer = self._new_capturer(self.slots.model.device)
+        self._version = self.slots.version
+
+
+def serves(shape: Shape, needed: Shape) -> bool:
+    if (shape.is_cached, shape.is_steered) != (needed.is_cached, needed.is_steered):
+        return False
+    if not shape.is_ragged and (needed.is_ragged or shape[:3] != needed[:3]):
+        return False
+    fits = all(has >= needs for has, needs in zip(shape[:6], needed[:6], strict=True))
+    return fits and shape.tokens <= max(MOST_WASTE * needed.tokens, FREE_TOKENS)
+
+
+def bucket(needed: Shape, max_length: int) -> Shape:
+    lanes, keys = _rounded(needed.lanes, 1), min(_rounded(needed.keys, 32), max_length)
+    queries = min(_rounded(needed.queries, 32), keys)
+    reads = min(_rounded(needed.reads, 32), queries)
+    # Attention without a mask is faster, and a full bucket needs none.
+    is_ragged = needed.is_ragged or (lanes, keys, queries) != needed[:3]
+    tokens = min(_rounded(needed.tokens, FREE_TOKENS), lanes * queries)
+    wanted = min(_rounded(needed.wanted, FREE_TOKENS), lanes * reads)
+    tokens = tokens if is_ragged else needed.tokens
+    return Shape(lanes, keys, queries, reads, tokens, wanted, is_ragged, *needed[-2:])
+
+
+def _rounded(n: int, least: int) -> int:
+    """Up to one of four sizes in each doubling, so by a quarter at most."""
+    unit = 1 << max((n - 1).bit_length() - 3, 0)
+    return max(-(-n // unit) * unit, least)

@@ -1,0 +1,100 @@
+"""What the running rows keep on the device: their rows of the α table, and their cache."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dlmengine.backbones import Backbone
+from dlmengine.backbones.loading import free_memory
+from dlmengine.errors import InputError
+from dlmengine.layers.cache import KVCache
+from dlmengine.layers.passes import Tokens
+from dlmengine.runtime.rows import Row
+from dlmengine.steering.resident import ResidentPack
+from dlmengine.steering.schedule import alpha_table
+
+UNSTEERED = -1  # the op leaves alone a row that is not in the table
+SPARE_PLACE = 0  # takes the keys of the tokens that only fill out a graph's shape
+
+
+class Slot(NamedTuple):
+    number: int
+    ticks: int  # in its row of the α table: 0 if unsteered, and 1 if α never changes
+    places: np.ndarray  # [lanes, length], in the cache
+
+
+class Slots:
+    """Its tensors are made when a row first needs them, and kept. `version` counts those times,
+    since a captured graph holds their addresses."""
+
+    def __init__(self, model: Backbone, resident: ResidentPack | None) -> None:
+        self.model, self.resident, self.version = model, resident, 0
+        self.alpha: Tensor | None = None  # [slots, ticks, layers, attributes]
+        self.cache: KVCache | None = None
+        self.reset(0, 0)
+
+    def reset(self, rows: int, tokens: int) -> None:
+        """Empty it, with room for so many rows and tokens."""
+        self.rows, self.tokens = rows, tokens
+        self._numbers, self._places = list(range(rows))[::-1], np.arange(1, tokens + 1)
+
+    def take(self, row: Row) -> Slot:
+        if row.policy.uses_cache:
+            self.reserve_cache()
+        ticks = 0
+        if row.doses:
+            ticks = row.policy.ticks if any(len(dose.alpha) > 1 for dose in row.doses) else 1
+            assert self.resident is not None
+            table = torch.from_numpy(alpha_table(self.resident.pack, [row.doses], [ticks])[0])
+            self.reserve_alpha(self.rows, ticks)[self._numbers[-1], :ticks] = table
+        # Every row has places, as all the rows of a pass go through the cache if one does.
+        places, self._places = self._places[: row.size], self._places[row.size :]
+        return Slot(self._numbers.pop(), ticks, places.reshape(row.lanes, -1))
+
+    def give_back(self, slot: Slot) -> None:
+        self._numbers.append(slot.number)
+        self._places = np.concatenate([slot.places.ravel(), self._places])
+
+    def edit(self, row: Tensor, step: Tensor, x: Tensor, layer: int, tokens: Tokens) -> None:
+        """With its first two arguments given, the tap that steers."""
+        assert self.resident is not None and self.alpha is not None
+        if (steered := self.resident.layers.get(layer)) is not None:
+            lanes = tokens.spread(x)
+            steered.edit(lanes, self.alpha, row, step, tokens.steered)
+            if lanes is not x:
+                x.copy_(tokens.pack(lanes))
+
+    @torch.inference_mode()
+    def reserve_alpha(self, rows: int, ticks: int) -> Tensor:
+        assert self.resident is not None
+        old, pack = self.alpha, self.resident.pack
+        had = (0, 0) if old is None else old.shape[:2]
+        if old is not None and rows <= had[0] and ticks <= had[1]:
+            return old
+        shape = max(rows, had[0]), max(1 << (ticks - 1).bit_length(), had[1])
+        shape_of_one = len(pack.layers), len(pack.attributes)
+        alpha = torch.zeros(shape + shape_of_one, dtype=torch.float32, device=self.model.device)
+        if old is not None:
+            alpha[: had[0], : had[1]] = old
+        self.alpha, self.version = alpha, self.version + 1
+        return alpha
+
+    @torch.inference_mode()
+    def reserve_cache(self) -> None:
+        if self.cache is not None and self.cache.places > self.tokens:
+            return
+        model, self.cache = self.model, None
+        needed, free = self.tokens * cache_bytes_per_token(model), free_memory(model.device)
+        if needed > free:
+            raise InputError(
+                f"A cache for {self.tokens:,} tokens needs {needed / 1e9:.1f} GB, but "
+                f"{model.device} has {free / 1e9:.1f} GB free. Lower the batch size or the length."
+            )
+        self.cache = KVCache(model.key_shapes, self.tokens + 1, model.device, model.dtype)
+        self.version += 1
+
+
+def cache_bytes_per_token(model: Backbone) -> int:
+    return KVCache.bytes_per_token(model.key_shapes, model.dtype)

@@ -1,0 +1,152 @@
+"""The sampling keywords: the one definition behind the flags, the checks and every record.
+
+It needs no torch, so that `--help` answers at once.
+"""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Annotated, Any, Literal, TypedDict
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from dlmengine.errors import InputError, unknown, validate
+from dlmengine.limits import MAX_LENGTH, MAX_STEPS, MAX_STOP_CHARACTERS, MAX_STOPS
+
+Sampler = Literal["ancestral", "analytic", "confidence"]
+Order = Literal["low_confidence", "entropy", "margin", "max_prob", "random"]
+Positions = Literal["all", "generated", "masked"]
+Cache = Literal["prefix", "dual"]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+CONFIDENCE_ONLY = (
+    *("block", "lookahead", "order", "order_temperature", "eos_last"),
+    *("cache", "threshold", "factor"),
+)
+# Each reveals by a rule of its own, so the one that a caller names replaces a default other.
+REVEAL_RULES = ("threshold", "factor")
+FAST_HELP = "Take the recipe's cache, threshold and early stop. This changes the output."
+
+
+class Keywords(TypedDict, total=False):
+    """`Sampling`'s fields and `fast`, as editors and type checkers see them."""
+
+    sampler: Sampler
+    length: int
+    steps: int | None
+    block: int | None
+    lookahead: int | None
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    guidance: float
+    order: Order
+    order_temperature: float
+    ban_eos: bool
+    eos_last: bool
+    chat: bool
+    gaps: bool
+    positions: Positions
+    cache: Cache | None
+    threshold: float | None
+    factor: float | None
+    stop: str | Sequence[str] | None
+    early_stop: bool
+    fast: bool
+
+
+def _keyword(default: Any, description: str, **bounds: Any) -> Any:
+    return Field(default, description=description, **bounds)
+
+
+class Sampling(BaseModel):
+    """A new field's default must give the output of before: older records stand for it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
+
+    sampler: Sampler = Field(description="ancestral, analytic or confidence.")
+    length: int = Field(description="Tokens to generate.", ge=0, le=MAX_LENGTH)
+    steps: int | None = _keyword(None, "Denoising steps; off is one a mask.", ge=1, le=MAX_STEPS)
+    block: int | None = _keyword(None, "Write N tokens at a time.", ge=1, le=MAX_LENGTH)
+    lookahead: int | None = _keyword(
+        None, "Masks shown after the block; off is all.", ge=0, le=MAX_LENGTH
+    )
+    temperature: float = _keyword(1.0, "0 takes the likeliest token.", ge=0, le=1e6)
+    top_k: int | None = _keyword(None, "Draw from the N likeliest tokens.", ge=1)
+    top_p: float | None = _keyword(None, "Draw from the likeliest of mass X.", gt=0, le=1)
+    guidance: float = _keyword(0.0, "Classifier-free guidance; 0 is off.", ge=0, le=1e6)
+    order: Order = _keyword("low_confidence", "low_confidence, entropy, margin, max_prob, random.")
+    order_temperature: float = _keyword(0.0, "Noise in that order.", ge=0)
+    ban_eos: bool = _keyword(False, "Never draw the end token.")
+    eos_last: bool = _keyword(False, "Reveal end tokens after all others.")
+    chat: bool = _keyword(False, "Put the prompt in the chat template.")
+    gaps: bool = _keyword(True, "Whether [MASK] and the mask token in a text are gaps to fill.")
+    positions: Positions = _keyword("all", "Steer all, generated or masked.")
+    cache: Cache | None = _keyword(None, "Reuse keys and values within a block: prefix or dual.")
+    threshold: float | None = _keyword(None, "Reveal every token with a confidence of X.", ge=0)
+    factor: float | None = _keyword(None, "Reveal j tokens if (j + 1)(1 - confidence) <= X.", gt=0)
+    stop: tuple[Stop, ...] = _keyword(
+        (), "End the text before this string. Repeat for several.", max_length=MAX_STOPS
+    )
+    early_stop: bool = _keyword(False, "Leave as soon as the text up to the end token is known.")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _numpy_integers_count(cls, value: Any) -> Any:
+        return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        if value is None or isinstance(value, list):
+            return tuple(value or ())
+        return (value,) if isinstance(value, str) else value
+
+    @property
+    def lanes(self) -> int:
+        """Guidance runs each row a second time, without its prompt."""
+        return 2 if self.guidance else 1
+
+    @property
+    def reveals_by_confidence(self) -> bool:
+        """Whether the logits decide how many tokens a pass reveals."""
+        return self.threshold is not None or self.factor is not None
+
+    def updated(self, given: Mapping[str, Any], fast: Mapping[str, Any] = {}) -> "Sampling":
+        """These settings with a caller's keywords. One that would do nothing is refused.
+
+        `fast` is what the keyword of that name stands for.
+        """
+        given = dict(given)
+        is_fast = given.pop("fast", False)
+        if not isinstance(is_fast, bool):
+            raise InputError(f"fast must be True or False, not {is_fast!r:.80}.")
+        for name in given.keys() - Sampling.model_fields.keys():
+            raise unknown("keyword", name, [*Sampling.model_fields, "fast"])
+        defaults = self.model_dump() | dict(fast if is_fast else {})
+        if any(given.get(name) is not None for name in REVEAL_RULES):
+            defaults |= dict.fromkeys(REVEAL_RULES)
+        merged = validate(Sampling, defaults | given, "Sampling", InputError)
+        if merged.sampler == "confidence":
+            return merged.with_comparable_confidence(given)
+        off = {name: Sampling.model_fields[name].default for name in CONFIDENCE_ONLY}
+        for name in CONFIDENCE_ONLY:
+            if given.get(name, off[name]) != off[name]:
+                raise InputError(f"{name} belongs to the confidence sampler, not {merged.sampler}.")
+        return merged.model_copy(update=off)
+
+    def with_comparable_confidence(self, given: Mapping[str, Any]) -> "Sampling":
+        """A threshold or a factor reads a probability, which only two of the orders give."""
+        if not self.reveals_by_confidence:
+            return self
+        if self.threshold is not None and self.factor is not None:
+            raise InputError("threshold and factor are two rules for one choice: give one.")
+        rule = "factor" if self.threshold is None else "threshold"
+        if self.order_temperature:
+            raise InputError(f"{rule} reads plain confidences, so order_temperature must be 0.")
+        if self.order in ("low_confidence", "max_prob"):
+            return self
+        if "order" in given:
+            raise InputError(
+                f"{rule} needs the order low_confidence or max_prob, not {self.order}."
+            )
+        return self.model_copy(update={"order": "max_prob"})  # as Dream's authors do
