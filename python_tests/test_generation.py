@@ -136,8 +136,11 @@ def test_a_schedule_is_spread_over_the_passes_that_happen(tiny_engine, family):
         return [frame[0].tokens for frame in tiny_engine(family).stream([4, 7], **options)]
 
     plain, late = frames(), frames(steer={"sports": 9}, schedule=[0, 1])
-    assert len(late) == 16 and late[:8] == plain[:8] and late[8] != plain[8]
-    assert late == frames(steer={"sports": 9}, schedule=[0, 1], steps=1000)
+    half = (len(plain) + 1) // 2
+    assert len(late) == {"llada": 16, "dream": 15}[family]  # Dream's last step reveals two
+    assert late[:half] == plain[:half] and late[half] != plain[half]
+    if family == "llada":  # Dream's counts depend on the steps
+        assert late == frames(steer={"sports": 9}, schedule=[0, 1], steps=1000)
 
 
 def test_no_hook_is_registered(tiny_engine, monkeypatch):
@@ -246,8 +249,8 @@ def test_an_overflow_is_an_error_and_never_text(tiny, family, layer, positions):
 
 
 @each_setting
-def test_weights_that_are_not_finite_are_an_error(tiny, family, settings):
-    engine = Engine.load(tiny[family], device="cpu")
+def test_weights_that_are_not_finite_are_an_error(tiny_with_tokenizer, family, settings):
+    engine = Engine.load(tiny_with_tokenizer[family], device="cpu")
     engine.core.model.embedding.table[5] = torch.nan
     with pytest.raises(NumericError, match="Check the model's weights"):
         engine.generate([[6], [5, 7]], length=6, **settings)

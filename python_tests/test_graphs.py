@@ -12,8 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlmengine import Engine, Request
+from dlmengine.engine import health
 from dlmengine.engine.core import GRAPH_SETS_KEPT
-from dlmengine.errors import NumericError
+from dlmengine.errors import BuildError, NumericError
 from dlmengine.runtime import graphs
 from dlmengine.runtime.assembly import Shape
 
@@ -212,3 +213,21 @@ def test_an_overflow_does_not_outlive_its_run(tiny):
         static.generate([5], steer={"sports": 1e6}, **options)
     assert len(static.generate([5], steer="sports", **options)[0].tokens) == 4
     assert static.captures == 1
+
+
+def test_the_replay_check_tells_a_true_replay_from_a_false_one(tiny_engine):
+    def check(capture):
+        capturer = with_graphs(tiny_engine("mdlm"), capture).core.capturer
+        health.check_replay(torch.device("cpu"), capturer)
+
+    check(capture_on_tape)
+    with pytest.raises(BuildError, match="Replay differs"):
+        check(lambda step: (step(), lambda: None)[1])
+
+    def with_frozen_strengths(step):
+        [graph] = (c.cell_contents for c in step.__closure__ if hasattr(c.cell_contents, "slots"))
+        frozen = graph.slots.alpha.clone()
+        return lambda: (graph.slots.alpha.copy_(frozen), step())
+
+    with pytest.raises(BuildError, match="-5"):
+        check(with_frozen_strengths)

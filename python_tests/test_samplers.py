@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from dlmengine import Engine
 from dlmengine.backbones.base import noise_level
 from dlmengine.runtime import Room, Row
-from dlmengine.samplers import POLICIES, Move, Offer, analytic, tokens
+from dlmengine.samplers import POLICIES, Move, Offer, Rules, analytic, tokens
 from dlmengine.samplers.offers import draws_of
 from dlmengine.samplers.random import Purpose, seed_key, uniform
 
@@ -41,10 +41,11 @@ OUR_NAMES = {
 SAMPLES = 3000
 
 
-def policy_of(engine, ids, seed=0, **keywords):
+def policy_of(engine, ids, seed=0, rules=None, **keywords):
     core = engine.core
     sampling = core.sampling.updated(keywords)
-    return POLICIES[sampling.sampler](ids, seed, sampling, core.model.spec, core.recipe.rules)
+    rules = rules or core.recipe.rules
+    return POLICIES[sampling.sampler](ids, seed, sampling, core.model.spec, rules)
 
 
 def passes(engine, ids, count, steps, **keywords):
@@ -239,7 +240,8 @@ def test_the_first_reveal_follows_the_orders_law(tiny_engine, family, order, fil
     law = {(y, mask): float(q) for y, q in enumerate((joint * wins).sum(1))}
     law |= {(mask, y): float(q) for y, q in enumerate((joint * (1 - wins)).sum(0))}
 
-    after = after_one_move(engine, ids, SAMPLES, 100, order=order, temperature=1.5, **filters)
+    settings = {"order": order, "temperature": 1.5, "rules": Rules(counts="even")} | filters
+    after = after_one_move(engine, ids, SAMPLES, 100, **settings)
     assert_follows([(canvas[2], canvas[4]) for canvas in after.tolist()], law)
 
 

@@ -131,7 +131,7 @@ def test_the_cache_is_made_once_holds_only_key_heads_and_must_fit(tiny_engine, m
     assert each * 31 == sum(half.nbytes for layer in cache.layers for half in layer)
     for module in (slots, core_module):
         monkeypatch.setattr(module, "free_memory", lambda device: 45 * each)
-    with pytest.raises(InputError, match="A cache for 50 tokens needs .* Lower the batch size"):
+    with pytest.raises(InputError, match=r"A cache for 50 tokens needs .* Lower the batch size"):
         engine.generate([[5, 6]] * 9, batch_size=5, **options)
     assert engine.generate([[5, 6]] * 9, **options) == expected  # fewer at a time
     assert made[-1][0].places == 23
