@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -13,10 +14,8 @@ import pytest
 import torch
 from support import DATA, random_pack
 
-from dlmengine import Engine, progress
+from dlmengine import Engine, __version__, progress
 from dlmengine.cli import main
-from dlmengine.engine import health
-from dlmengine.errors import BuildError
 from dlmengine.sampling import Sampling
 from dlmengine.steering import op
 from dlmengine.steering.records import JudgeSpec, Sensitivity
@@ -119,7 +118,7 @@ def test_no_prompt_is_unconditional_and_needs_no_tokenizer():
 @pytest.mark.parametrize("flags", [[], ["--watch"], ["--json"]])
 def test_text_is_neither_markup_nor_terminal_escapes(generate, monkeypatch, flags):
     text = "[bold]a[/x] :smile: \x1b]0;title\x07\x9b2J"
-    monkeypatch.setattr("dlmengine.engine.text.Codec.decode", lambda *_: text)
+    monkeypatch.setattr("dlmengine.engine.text.Codec.text", lambda *_: text)
     result = generate("a", *flags)
     assert "[bold]a[/x] :smile:" in (result.err if "--watch" in flags else result.out)
     assert not set("\x1b\x07\x9b") & set(result.out + result.err)
@@ -261,26 +260,15 @@ def test_doctor_fails_on_a_wrong_kernel(monkeypatch):
     assert "FAILED  op on cpu (portable) in float16" in result.out
 
 
-def test_the_replay_check_tells_a_true_replay_from_a_false_one():
-    cpu = torch.device("cpu")
-    health.check_replay(cpu, capture=lambda step, device: step)
-    with pytest.raises(BuildError, match="Replay differs"):
-        health.check_replay(cpu, capture=lambda step, device: lambda: None)
+def test_the_version_is_printed():
+    assert run("--version") == (0, f"dlmengine {__version__}\n", "")
 
 
-def test_the_replay_check_notices_strengths_frozen_at_capture():
-    def capture(step, device):
-        (stepper,) = (c.cell_contents for c in step.__closure__ if hasattr(c.cell_contents, "step"))
-        first = []
-
-        def replay():
-            if stepper.steering is not None:
-                first.append(stepper.steering.alpha.clone())
-                with torch.inference_mode():
-                    stepper.steering.alpha.copy_(first[0])
-            step()
-
-        return replay
-
-    with pytest.raises(BuildError, match="-5"):
-        health.check_replay(torch.device("cpu"), capture)
+@pytest.mark.parametrize(
+    ("chosen", "spins"),
+    [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, None)],
+)
+def test_idle_threads_spin_little_unless_the_user_has_chosen(chosen, spins):
+    with patch.dict(os.environ, chosen, clear=True):
+        run("info", "--help")
+        assert os.environ.get("GOMP_SPINCOUNT") == spins

@@ -5,15 +5,19 @@ Commands import torch inside their functions, so that `--help` answers at once.
 
 import io
 import logging
+import os
 import sys
+from typing import Annotated
 
 import typer
 
+from dlmengine import __version__
 from dlmengine.cli import bench, doctor, fit, generate, info, report, sweep
 from dlmengine.cli.output import printable
 from dlmengine.errors import Error
 
 FIT_LIBRARIES = ("scipy", "sklearn", "pyarrow", "matplotlib")
+SPINS = 3000
 
 app = typer.Typer(
     help="Steer diffusion language models with sparse-autoencoder features.",
@@ -32,6 +36,27 @@ for command in (
     report.report,
 ):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"dlmengine {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    # Idle OpenMP threads spin, which stalls a machine that has other work. They read this
+    # setting once, when torch is imported.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
 
 
 class _PlainFormatter(logging.Formatter):

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
+from dlmengine.cli.flags import Command, with_flags
+
 Model = Annotated[
     str | None,
     Option(help="A folder, a hub id, or roberta (the default), mdlm, sedd, llada or dream."),
@@ -20,7 +22,7 @@ Dtype = Annotated[
     str | None,
     Option(help="float32, bfloat16 or float16. Default: bfloat16 on a GPU, otherwise float32."),
 ]
-Graphs = Annotated[bool, Option("--graphs", help="Replay each step as a CUDA graph.")]
+Graphs = Annotated[bool, Option("--graphs", help="Replay each pass as a CUDA graph.")]
 Encoding = Annotated[str, Option(help="The text encoding of the input files.")]
 Schedule = Annotated[
     list[str] | None,
@@ -30,3 +32,10 @@ Schedule = Annotated[
         "1,0.5,0. With POLE=, repeat it for each pole.",
     ),
 ]
+
+LOADING = {"model": Model, "revision": Revision, "device": Device, "dtype": Dtype}
+
+
+def with_loading_flags(command: Command) -> Command:
+    """Put these flags in the place of the command's `loading`, which is for `Engine.load`."""
+    return with_flags(command, "loading", LOADING)

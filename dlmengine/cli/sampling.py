@@ -1,14 +1,12 @@
 """A flag for each sampling keyword, made from the keywords' one definition."""
 
-import inspect
 import re
-from collections.abc import Callable
-from functools import wraps
 from types import NoneType
 from typing import Annotated, Any, get_args
 
 from typer import Option
 
+from dlmengine.cli.flags import Command, with_flags
 from dlmengine.errors import InputError
 from dlmengine.sampling import FAST_HELP, Sampling
 
@@ -17,7 +15,7 @@ METAVARS = {int: "N|off", float: "X|off"}
 ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
-def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_sampling_flags(command: Command) -> Command:
     """Put the flags in the place of the command's `sampling`, which gets those that are given."""
     flags: dict[str, Any] = {"fast": Annotated[bool | None, Option("--fast", help=FAST_HELP)]}
     for name, field in FIELDS.items():
@@ -25,23 +23,14 @@ def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
         metavar = METAVARS.get(get_args(field.annotation)[0]) if _may_be_off(name) else None
         kind = list[str] if name == "stop" else kind
         flags[name] = Annotated[kind | None, Option(help=field.description, metavar=metavar)]
+    return with_flags(command, "sampling", flags, _keywords)
 
-    @wraps(command)
-    def with_flags(**options: Any) -> None:
-        typed = {name: options.pop(name) for name in flags}
-        given = {name: _parsed(name, value) for name, value in typed.items() if value is not None}
-        # A model can take minutes to load, so all that can be refused without it comes first.
-        Sampling(sampler="confidence", length=0).updated(given)
-        command(**options, sampling=given)
 
-    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "sampling"]
-    parameters += [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in flags.items()
-    ]
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
-    return with_flags
+def _keywords(typed: dict[str, Any]) -> dict[str, Any]:
+    given = {name: _parsed(name, value) for name, value in typed.items()}
+    # A model can take minutes to load, so all that can be refused without it comes first.
+    Sampling(sampler="confidence", length=0).updated(given)
+    return given
 
 
 def _may_be_off(name: str) -> bool:
