@@ -5,8 +5,8 @@ import time
 
 import torch
 
-from dlmengine.latency.timing import now, turn_order
-from dlmengine.latency.workload import SEED
+from dlmengine.latency.timing import turn_order
+from dlmengine.latency.workload import SEED, pass_by_pass
 
 SECONDS_A_TURN = 0.02
 MOST_CALLS = 200
@@ -25,24 +25,9 @@ def whole_runs(methods):
 
 
 def step_by_step(methods):
-    """The runs advance together, a forward pass each, which resolves differences under 1%.
-
-    Not for methods with hooks, which would be live during the others' passes.
-    """
-
-    def play(number):
-        runs = {name: method.start(SEED + number) for name, method in methods.items()}
-        seconds, step, finished = dict.fromkeys(runs, 0.0), number, object()
-        while runs:
-            for name in turn_order(runs, step):
-                started = now(methods[name].device)
-                if next(runs[name], finished) is finished:
-                    del runs[name]
-                seconds[name] += now(methods[name].device) - started
-            step += 1
-        return seconds
-
-    return play
+    return lambda number: {
+        name: result.seconds for name, result in pass_by_pass(methods, SEED + number).items()
+    }
 
 
 def edits_in_turn(edits, source):

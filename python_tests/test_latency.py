@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -15,9 +16,11 @@ from dlmengine.cli import app
 from dlmengine.errors import InputError, NumericError
 from dlmengine.latency import hooks, run
 from dlmengine.latency.memory import peak_bytes
+from dlmengine.latency.modes import mode_workloads
 from dlmengine.latency.subject import load_subject
 from dlmengine.latency.timing import ratio, turn_order
-from dlmengine.latency.workload import HOOKS, OURS, PUBLISHED, Workload
+from dlmengine.latency.verdict import verdict
+from dlmengine.latency.workload import HOOKS, OURS, PUBLISHED, Workload, pass_by_pass
 
 CPU, STEER = torch.device("cpu"), list(hooks.ATTRIBUTES)
 
@@ -187,6 +190,15 @@ def test_json_holds_enough_to_run_again():
     assert hook["tokens_per_second"] == 12 / hook["median_seconds"]
     assert 0 < report["op"]["share"] < 1
 
+    modes = report["modes"]
+    assert tuple(modes) == ("default", "prefix", "dual", "threshold", "fast")
+    assert [mode["sampling"]["cache"] for mode in modes.values()] == [
+        *(None, "prefix", "dual", None, "dual")
+    ]
+    dual = modes["dual"]
+    assert dual["speed_up"] == ratio(modes["default"]["seconds"], dual["seconds"])._asdict()
+    assert dual["forward_passes"] == 6 and not modes["fast"]["sampling"]["early_stop"]
+
     again = run.bench(**report["arguments"])
     for part in ("arguments", "seeds", "model", "sampling", "steering"):
         assert again[part] == report[part]
@@ -197,7 +209,49 @@ def test_the_table_says_what_is_random_or_cut():
     table = bench(*model, "--rounds", "1", "--method", "published", "--method", "fused")
     assert "sedd with random weights, cut to 2 of 3 blocks" in table
     assert "random features" in table and "rewrite" in table
-    assert "columns" not in table
+    assert "columns" not in table and "mode" not in table.split("Steering:")[1].split("Memory")[0]
+    assert re.fullmatch(r"Of these methods \w+ is the fastest, at .*\.", table.splitlines()[-1])
+
+
+def test_a_named_mode_is_timed_against_the_default_alone():
+    table = bench("--model", str(DATA / "llada"), "--rounds", "1", "--mode", "dual")
+    assert re.findall(r"^\s*(default|prefix|dual|fused) ", table, re.M) == ["default", "dual"]
+    assert table.splitlines()[-1].startswith("Steering adds")
+
+
+def test_only_the_modes_that_a_model_has_are_timed(subject):
+    work = Workload(subject("mdlm"), length=4)
+    assert mode_workloads(work, ()) == {}
+    with pytest.raises(InputError, match="cache belongs to the confidence sampler"):
+        mode_workloads(work, ["dual"])
+
+
+def test_runs_in_turn_are_the_runs_alone(subject):
+    work = Workload(subject("llada"), length=8, threshold=0.05)
+    methods = {name: work.method(name) for name in ("unsteered", "fused")}
+    for name, result in pass_by_pass(methods, 3).items():
+        assert replace(result, seconds=0) == replace(methods[name].run(3), seconds=0)
+
+
+@pytest.mark.parametrize(
+    ("cost", "gain", "start", "end"),
+    [
+        ([1.01, 1.02, 1.03], [2, 3, 4], "adds 2.0% to the time", "dual, is 3.0 times as fast"),
+        ([0.99, 1.02, 1.03], [0.9, 3, 4], "adds no time", "no decoding mode is clearly faster"),
+    ],
+)
+def test_the_verdict_claims_only_what_its_intervals_show(cost, gain, start, end):
+    cost, gain, same = (ratio(times, [1] * 3)._asdict() for times in (cost, gain, [1] * 3))
+    modes = {"default": {"steered_pass": cost, "speed_up": same}, "dual": {"speed_up": gain}}
+    sentence = verdict({"methods": {}, "modes": modes})
+    assert sentence.startswith(f"Steering {start}") and end in sentence
+
+
+@pytest.mark.network
+def test_a_short_bench_of_the_default_model_ends_with_its_verdict():
+    table = bench("--rounds", "1", "--length", "4", "--method", "fused", "--mode", "fast")
+    assert "FacebookAI/roberta-base" in table and "positive, sports, formal" in table
+    assert table.splitlines()[-1].startswith("Steering adds")
 
 
 @pytest.mark.parametrize(
@@ -205,6 +259,7 @@ def test_the_table_says_what_is_random_or_cut():
     [
         ({"methods": ["fussed"]}, "Did you mean 'fused'"),
         ({"methods": ["published"]}, "roberta has no published sampler"),
+        ({"modes": ["duel"]}, "Did you mean 'dual'"),
         ({"rounds": 0}, "rounds must be from 1"),
         ({"length": 0}, "length must be from 1"),
         ({"length": 500}, "limit of 128"),

@@ -12,30 +12,31 @@ METHODS = (
     "Time only this method; repeat for more. unsteered, fused, dictionary, columns, vector, and "
     "for the paper's models published, published-dictionary, published-columns, published-vector."
 )
+MODES = "Time only this decoding mode; repeat for more. prefix, dual, threshold or fast."
+MODE_HEADER = ("mode, steered", "tok/s", "× the default's speed", "passes", "× an unsteered pass")
 HEADER = ("method", "s", "× unsteered", "× fused", "tok/s", "passes", "peak MB", "held MB")
 
 
+@options.with_loading_flags
 def bench(
-    model: options.Model = None,
-    revision: options.Revision = None,
+    loading: dict[str, Any],
     pack: options.PackSource = None,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Use the model's real shape, with no download.")
     ] = False,
     depth: Annotated[int | None, Option(help="Cut random weights to this many blocks.")] = None,
     method: Annotated[list[str] | None, Option(help=METHODS)] = None,
+    mode: Annotated[list[str] | None, Option(help=MODES)] = None,
     length: Annotated[int | None, Option(help="Tokens to generate. Default: the recipe's.")] = None,
     steps: Annotated[int | None, Option(help="Denoising steps. Default: the recipe's.")] = None,
     batch_size: Annotated[int, Option(help="Rows generated at once.")] = 1,
     rounds: Annotated[
         int | None, Option(help="Timed runs of each method. Default: 3 to 20, as time allows.")
     ] = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
     graphs: options.Graphs = False,
     as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
 ) -> None:
-    """Time steered generation against unsteered generation and against forward hooks."""
+    """Time steered generation against unsteered generation and hooks, and in each decoding mode."""
     from dlmengine.latency import run
 
     report = run.bench(
@@ -44,21 +45,24 @@ def bench(
         steps,
         batch_size,
         rounds,
-        model=model,
-        revision=revision,
+        mode or (),
         pack=pack,
         random_weights=random_weights,
         depth=depth,
-        device=device,
-        dtype=dtype,
         graphs=graphs,
+        **dict.fromkeys(options.LOADING) | loading,
     )
     if as_json:
         print(json.dumps(report))
         return
     _print_setting(report)
-    print_table(HEADER, [_row(name, figures) for name, figures in report["methods"].items()])
+    for part, header, row in (("methods", HEADER, _row), ("modes", MODE_HEADER, _mode_row)):
+        if report[part]:
+            print_table(header, [row(*named) for named in report[part].items()])
+            say()
     _print_notes(report)
+    say()
+    say(report["verdict"])
 
 
 def _print_setting(report: dict[str, Any]) -> None:
@@ -93,6 +97,16 @@ def _row(name: str, figures: dict[str, Any]) -> list[str]:
     ]
 
 
+def _mode_row(name: str, figures: dict[str, Any]) -> list[str]:
+    return [
+        name,
+        f"{figures['tokens_per_second']:,.1f}",
+        "" if name == "default" else _ratio(figures["speed_up"]),
+        f"{figures['forward_passes']:g}",
+        _ratio(figures["steered_pass"]),
+    ]
+
+
 def _ratio(ratio: dict[str, float] | None) -> str:
     if ratio is None:
         return ""
@@ -101,7 +115,6 @@ def _ratio(ratio: dict[str, float] | None) -> str:
 
 
 def _print_notes(report: dict[str, Any]) -> None:
-    say()
     if op := report["op"]:
         say(
             f"Timed directly, the op takes {op['share']:.2%} of an eager step: "
@@ -109,9 +122,11 @@ def _print_notes(report: dict[str, Any]) -> None:
         )
     methods = report["methods"]
     ratios = [m[key] for m in methods.values() for key in ("against_unsteered", "against_fused")]
+    ratios += [mode["steered_pass"] for mode in report["modes"].values()]
     if (ratio := next(filter(None, ratios), None)) and ratio["confidence"]:
         say(f"Times are medians, and ratios have {ratio['confidence']:.0%} intervals.")
-    say("Memory leaves out the model: peak is a run's own, and held is the steering weights.")
+    if methods:
+        say("Memory leaves out the model: peak is a run's own, and held is the steering weights.")
     if any(name.startswith("published") for name in methods):
         say("published is a rewrite of the authors' sampler, and the unsteered run of its hooks.")
     if report["arguments"]["graphs"]:

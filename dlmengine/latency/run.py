@@ -1,9 +1,9 @@
-"""The run behind `dlmengine bench`: the paper's Table 28 for one model and device."""
+"""The run behind `dlmengine bench`: the paper's Table 28, and the decoding modes."""
 
 import logging
 import platform
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,11 @@ import dlmengine
 from dlmengine.errors import unknown
 from dlmengine.latency import published
 from dlmengine.latency.memory import peak_bytes
+from dlmengine.latency.modes import MODES, compare_modes, mode_workloads, pair_of
 from dlmengine.latency.share import op_share
 from dlmengine.latency.subject import load_subject
 from dlmengine.latency.timing import ratio, turn_order
+from dlmengine.latency.verdict import verdict
 from dlmengine.latency.workload import OURS, PUBLISHED, SEED, Method, Result, Workload
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_LENGTH, MAX_STEPS, whole_number
 from dlmengine.progress import progress
@@ -38,9 +40,16 @@ def bench(
     steps: int | None = None,
     batch_size: int = 1,
     rounds: int | None = None,
+    modes: Sequence[str] = (),
     **loading: Any,
 ) -> dict[str, Any]:
-    """Return the report that `--json` prints. `loading` is for `load_subject`."""
+    """Return the report that `--json` prints. `loading` is for `load_subject`.
+
+    If any methods or modes are named, only those are timed.
+    """
+    for name in modes:
+        if name not in MODES:
+            raise unknown("mode", name, MODES)
     for name in methods:
         if name not in OURS + PUBLISHED:
             raise unknown("method", name, OURS + PUBLISHED)
@@ -56,19 +65,25 @@ def bench(
     subject = load_subject(**loading)
     workload = Workload(subject, batch_size, **sampling)
     has_published = subject.engine.core.model.spec.family in published.SAMPLERS
-    wanted = methods or OURS + (PUBLISHED if has_published else ())
+    wanted = methods if methods or modes else OURS + (PUBLISHED if has_published else ())
+    by_mode = {} if methods and not modes else mode_workloads(workload, modes)
     logger.info("Checking the baselines, and timing a few steps of each method")
     chosen = {name: workload.method(name) for name in OURS + PUBLISHED if name in wanted}
-    rounds = _announce(chosen, rounds)
+    timed = [*chosen.values(), *(m for mode in by_mode.values() for m in pair_of(mode).values())]
+    rounds = _announce(timed, rounds)
     seeds = [SEED + number for number in range(rounds)]
-    peaks, results = _take_turns(chosen, seeds)
+    total = sum(method.expected_passes for method in timed) * (rounds + 1)
+    with progress("Timing", total, "forward passes") as advance:
+        peaks, results = _take_turns(chosen, seeds, advance)
+        compared = compare_modes(by_mode, seeds, advance)
 
-    return {
+    report = {
         "format": FORMAT,
         "machine": describe_machine(workload.device),
         "arguments": {
             **loading,
             "methods": list(chosen),
+            "modes": list(by_mode),
             "length": workload.sampling.length,
             "steps": workload.steps,
             "batch_size": batch_size,
@@ -82,7 +97,9 @@ def bench(
             for name, method in chosen.items()
         },
         "op": op_share(workload)._asdict() if "fused" in chosen else None,
+        "modes": compared,
     }
+    return report | {"verdict": verdict(report)}
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -120,7 +137,7 @@ def describe_workload(workload: Workload) -> dict[str, Any]:
             "dtype": str(engine.dtype).removeprefix("torch."),
         },
         "prompt": workload.prompt,
-        "sampling": workload.sampling.model_dump() | {"steps": workload.steps},
+        "sampling": workload.sampling.model_dump(mode="json") | {"steps": workload.steps},
         "steering": {
             "random_features": subject.has_random_pack,
             "steer": {dose.pole: dose.strength for dose in steered.doses},
@@ -131,12 +148,12 @@ def describe_workload(workload: Workload) -> dict[str, Any]:
     }
 
 
-def _announce(methods: Mapping[str, Method], rounds: int | None) -> int:
+def _announce(methods: Sequence[Method], rounds: int | None) -> int:
     """Settle the number of rounds, and say how long they will take."""
-    each = sum(method.estimate() for method in methods.values())
+    each = sum(method.estimate() for method in methods)
     rounds = rounds or min(max(int(SECONDS / each), LEAST_ROUNDS), PAPER_ROUNDS)
     total = each * (rounds + 1)
-    hint = " To shorten it, use --length, --steps, --rounds or --method."
+    hint = " To shorten it, use --length, --steps, --rounds, --method or --mode."
     logger.info(
         "This will take about %s (rounds: %d, after a warm-up).%s",
         timedelta(seconds=round(total)),
@@ -147,19 +164,17 @@ def _announce(methods: Mapping[str, Method], rounds: int | None) -> int:
 
 
 def _take_turns(
-    methods: Mapping[str, Method], seeds: Sequence[int]
+    methods: Mapping[str, Method], seeds: Sequence[int], advance: Callable[[int], None]
 ) -> tuple[dict[str, int], dict[str, list[Result]]]:
     """Memory is measured during the warm-up, where counting it slows nothing that is timed."""
-    total = sum(method.expected_passes for method in methods.values()) * (len(seeds) + 1)
     results: dict[str, list[Result]] = {name: [] for name in methods}
-    with progress("Timing", total, "forward passes") as advance:
-        peaks = {
-            name: peak_bytes(partial(method.run, SEED, advance), method.device)
-            for name, method in methods.items()
-        }
-        for number, seed in enumerate(seeds):
-            for name in turn_order(methods, number):
-                results[name].append(methods[name].run(seed, advance))
+    peaks = {
+        name: peak_bytes(partial(method.run, SEED, advance), method.device)
+        for name, method in methods.items()
+    }
+    for number, seed in enumerate(seeds):
+        for name in turn_order(methods, number):
+            results[name].append(methods[name].run(seed, advance))
     return peaks, results
 
 

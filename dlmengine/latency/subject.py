@@ -62,7 +62,9 @@ def load_subject(
     graphs: bool = False,
     random_weights: bool = False,
     depth: int | None = None,
+    **options: Any,
 ) -> Subject:
+    """`options` are any others of `Engine.load`."""
     if depth is not None and not random_weights:
         raise InputError("A reduced depth needs --random-weights.")
     if revision is not None and random_weights:
@@ -84,7 +86,9 @@ def load_subject(
             return _lower_logits(random_backbone(config, place, precision, tuned=False), offset)
 
     else:
-        engine = Engine.load(model, given, place, precision, revision=revision, graphs=graphs)
+        engine = Engine.load(
+            model, given, place, precision, revision=revision, graphs=graphs, **options
+        )
         label = engine.core.identity.id
 
         def load_plain() -> Backbone:

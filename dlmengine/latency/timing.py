@@ -28,7 +28,7 @@ def now(device: torch.device) -> float:
 def turn_order(names: Iterable[str], number: int) -> list[str]:
     """Rotated and mirrored, so that no method always runs first or always follows the same one."""
     order = list(names)
-    first = number // 2 % len(order)
+    first = number // 2 % max(len(order), 1)
     order = order[first:] + order[:first]
     return order[::-1] if number % 2 else order
 

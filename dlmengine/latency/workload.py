@@ -25,7 +25,7 @@ from dlmengine.latency.hooks import (
     shifts,
 )
 from dlmengine.latency.subject import Subject
-from dlmengine.latency.timing import now
+from dlmengine.latency.timing import now, turn_order
 from dlmengine.steering.schedule import Steer
 
 HOOKS = ("dictionary", "columns", "vector")
@@ -72,17 +72,49 @@ class Method:
         return (marks[-1] - marks[0]) / (len(marks) - 1) * self.expected_passes
 
 
-class Workload:
-    """Every row has the recipe's first prompt. `sampling` overrides the recipe's keywords."""
+def pass_by_pass(
+    methods: Mapping[str, Method], seed: int, each_pass: Callable[[int], None] = lambda count: None
+) -> dict[str, Result]:
+    """The runs advance together, a forward pass each, which resolves differences under 1%.
 
-    def __init__(self, subject: Subject, batch_size: int = 1, **sampling: Any) -> None:
+    Not for methods with hooks, which would be live during the others' passes.
+    """
+    runs = {name: method.start(seed) for name, method in methods.items()}
+    seconds, results, passes = dict.fromkeys(runs, 0.0), {}, 0
+    while runs:
+        for name in turn_order(runs, seed + passes):
+            started, tokens = now(methods[name].device), None
+            try:
+                next(runs[name])
+            except StopIteration as finished:
+                tokens = finished.value
+            seconds[name] += now(methods[name].device) - started
+            if tokens is None:
+                each_pass(1)
+            else:
+                results[name] = Result(seconds[name], passes, tokens)
+                del runs[name]
+        passes += 1
+    return results
+
+
+class Workload:
+    """The prompt is by default the recipe's first. `sampling` overrides the recipe's keywords."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        batch_size: int = 1,
+        prompt: list[int] | None = None,
+        **sampling: Any,
+    ) -> None:
         self.subject, self.batch_size, self.keywords = subject, batch_size, sampling
         self.engine, self.device = subject.engine, subject.engine.device
         self.features: int = self.engine.core.recipe.fit["features"]
         text = self.engine.core.recipe.sweep["prompts"][0]
         # Without a tokenizer, one arbitrary id stands for each word.
         stand_in = list(range(10, 10 + len(text.split())))
-        self.prompt: str | list[int] = text if self.engine.tokenizer else stand_in
+        self.prompt: str | list[int] = prompt or (text if self.engine.tokenizer else stand_in)
         call, self.tasks = self.prepare(self.engine, None, SEED)
         self.policy = self.engine.core.start(self.tasks[0]).policy
         self.sampling, self.steps = call.sampling, self.policy.steps

@@ -1,0 +1,87 @@
+"""This tree against another built checkout, such as a release, on the default model.
+
+python bench/against_checkout.py OTHER [WORK...]. Each tree has a process, and they take turns.
+"""
+
+import argparse
+import functools
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+STEER = ["positive", "sports", "formal"]
+ROUNDS = {"batch-1": 20, "batch-16": 6, "job": 1}
+JOB_ROWS = 48
+
+
+def work_for_the_parent(folder):
+    from dlmengine import Engine
+    from dlmengine.cli import app
+
+    engine = Engine.load(device="cpu")
+    Engine.load = lambda *_, **__: engine  # so that a job is timed without the load
+    lengths = random.Random(0)
+    rows = [
+        {"prompt": " ".join(["word"] * lengths.randint(8, 64)), "length": lengths.randint(8, 64)}
+        for _ in range(JOB_ROWS)
+    ]
+    (folder / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = ["generate", f"--input={folder}/in.jsonl", f"--output={folder}/out.jsonl", "--overwrite"]
+    generate = functools.partial(engine.generate, steer=STEER, seed=0)
+    works = {
+        "batch-1": lambda: generate("I think this is"),
+        "batch-16": lambda: generate(["I think this is"] * 16),
+        "job": lambda: app([*job, *(f"--steer={pole}" for pole in STEER)], standalone_mode=False),
+    }
+    works["batch-1"]()
+    print("ready", flush=True)
+    for name in sys.stdin:
+        started = time.perf_counter()
+        works[name.strip()]()
+        print(time.perf_counter() - started, flush=True)
+
+
+def compare(other, works, repeat):
+    from dlmengine.latency.timing import ratio, turn_order
+
+    workers = {
+        name: subprocess.Popen(
+            [sys.executable, __file__, "--worker", str(tree)],
+            env=os.environ | {"PYTHONPATH": str(tree.resolve())},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for name, tree in {"ours": Path(__file__).parent.parent, "other": other}.items()
+    }
+    for worker in workers.values():
+        assert worker.stdout.readline() == "ready\n"
+    for work in works:
+        seconds = {name: [] for name in workers}
+        for number in range(ROUNDS[work] * repeat):
+            for name in turn_order(workers, number):
+                time.sleep(0.1)  # for the other's threads to stop spinning
+                print(work, file=workers[name].stdin, flush=True)
+                seconds[name].append(float(workers[name].stdout.readline()))
+        found = ratio(seconds["other"], seconds["ours"])
+        print(f"{work}: {found.median:.3f} ({found.low:.3f}–{found.high:.3f}) times as fast")
+    for worker in workers.values():
+        worker.communicate()
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("other", type=Path)
+parser.add_argument("works", nargs="*", default=list(ROUNDS), help=", ".join(ROUNDS))
+parser.add_argument("--repeat", type=int, default=1, help="take this many times the rounds")
+parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+arguments = parser.parse_args()
+if arguments.worker:
+    with tempfile.TemporaryDirectory() as scratch:
+        work_for_the_parent(Path(scratch))
+else:
+    compare(arguments.other, arguments.works, arguments.repeat)

@@ -1,0 +1,50 @@
+"""The caches and `fast=True` against the defaults, steered with three attributes."""
+
+import pytest
+from turns import step_by_step, whole_runs
+
+from dlmengine.latency.share import op_share
+from dlmengine.latency.subject import load_subject
+from dlmengine.latency.workload import Workload
+
+
+def test_caches(case):
+    subject = case.random_model("llada", 4)
+    prompt, length, block = case.size((256, 64, 32), (16, 8, 4))
+    sampling = {"length": length, "block": block, "steps": block}
+    works = {
+        str(cache): Workload(subject, 1, list(range(10, 10 + prompt)), cache=cache, **sampling)
+        for cache in (None, "prefix", "dual")
+    }
+    methods = {name: work.method("fused") for name, work in works.items()}
+    methods["dual, unsteered"] = works["dual"].method("unsteered")
+    label = f"{subject.label}: {prompt} + {length} tokens, blocks of {block}, {block} passes"
+    case.time(label, step_by_step(methods), rounds=1, warm_up=False)
+    case.ratio("None", "dual", at_least=4.5)
+    case.ratio("None", "prefix")
+    case.ratio("dual", "dual, unsteered", at_most=1.01)
+    case.figure("op's share", 100 * op_share(works["dual"]).share, "%")
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_fast(case, batch_size):
+    subject, length = load_subject(device="cpu"), case.size(28, 4)
+    works = {"default": {}, "fast": {"fast": True}}
+    methods = {
+        name: Workload(subject, batch_size, length=length, **mode).method("fused")
+        for name, mode in works.items()
+    }
+    case.time(f"{subject.label}: {batch_size} × {length}", whole_runs(methods), rounds=6)
+    case.figure("fast", batch_size * length / case.median("fast"), " tokens/s")
+    case.ratio("default", "fast", at_least=1.5 if batch_size > 1 else None)
+
+
+@pytest.mark.parametrize("cache", [None, "dual"])
+@pytest.mark.parametrize(("batch_size", "rounds"), [(1, 18), (16, 6)])
+def test_steering_the_default_model(case, cache, batch_size, rounds):
+    subject = load_subject(device="cpu")
+    work = Workload(subject, batch_size, length=case.size(28, 4), cache=cache)
+    methods = {name: work.method(name) for name in ("unsteered", "fused")}
+    case.time(f"batch {batch_size}, cache {cache}", step_by_step(methods), rounds)
+    case.ratio("fused", "unsteered", at_most=1.01)
+    case.figure("op's share", 100 * op_share(work).share, "%")
