@@ -1,5 +1,6 @@
 """From a config to a backbone: check every tensor and the memory, then load."""
 
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,7 +11,18 @@ from dlmengine.backbones.base import Backbone
 from dlmengine.backbones.checkpoint import Checkpoint
 from dlmengine.backbones.families import builder_for
 from dlmengine.backbones.weights import Manifest, RandomWeights, StoredWeights
-from dlmengine.errors import LoadError
+from dlmengine.errors import LoadError, unknown
+from dlmengine.layers.packed import FORMATS
+
+logger = logging.getLogger(__name__)
+
+LEAST_FOR_INT4 = 10**9  # a rule of thumb: docs/weights.md has the cost for smaller models
+
+
+def choose_format(weights: str | None) -> str | None:
+    if weights is not None and str(weights) not in FORMATS:
+        raise unknown("format of weights", weights, FORMATS)
+    return weights
 
 
 def dry_run(config: dict[str, Any]) -> tuple[Backbone, Manifest]:
@@ -20,14 +32,25 @@ def dry_run(config: dict[str, Any]) -> tuple[Backbone, Manifest]:
 
 
 def load_backbone(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, tuned: bool = True
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    tuned: bool = True,
+    format: str | None = None,
 ) -> tuple[Backbone, str]:
     """Return the backbone and its weights' fingerprint."""
     outline, manifest = dry_run(checkpoint.config)
-    check_memory(checkpoint.id, manifest, device, dtype)
+    check_memory(checkpoint.id, manifest, device, dtype, format)
     stored = {name: shape for name, (_, shape) in checkpoint.contents.items()}
     check_tensors(checkpoint.id, manifest, stored, outline.unused_tensors)
-    weights = StoredWeights(checkpoint, device, dtype, tuned)
+    if format == "int4" and manifest.parameters < LEAST_FOR_INT4:
+        logger.warning(
+            "%s has only %s parameters, and int4 changes a small model's predictions a great "
+            "deal. Prefer int8, which is about as fast.",
+            checkpoint.id,
+            f"{manifest.parameters:,}",
+        )
+    weights = StoredWeights(checkpoint, device, dtype, tuned, format)
     return builder_for(checkpoint.config)(checkpoint.config, weights), weights.fingerprint()
 
 
@@ -37,9 +60,10 @@ def random_backbone(
     dtype: torch.dtype,
     tuned: bool = True,
     seed: int = 0,
+    format: str | None = None,
 ) -> Backbone:
-    check_memory("This model", dry_run(config)[1], device, dtype)
-    return builder_for(config)(config, RandomWeights(device, dtype, tuned, seed))
+    check_memory("This model", dry_run(config)[1], device, dtype, format)
+    return builder_for(config)(config, RandomWeights(device, dtype, tuned, seed, format))
 
 
 def check_tensors(
@@ -63,11 +87,22 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
-def check_memory(model: str, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
-    needed, free = manifest.parameters * dtype.itemsize, free_memory(device)
-    if needed > free:
-        hint = " In bfloat16 it needs half." if dtype == torch.float32 else ""
-        raise LoadError(
-            f"{model} needs {needed / 1e9:.1f} GB in {str(dtype).removeprefix('torch.')}, "
-            f"but {device} has {free / 1e9:.1f} GB free.{hint}"
-        )
+def check_memory(
+    model: str,
+    manifest: Manifest,
+    device: torch.device,
+    dtype: torch.dtype,
+    format: str | None = None,
+) -> None:
+    needed, free = manifest.bytes(dtype, format), free_memory(device)
+    if needed <= free:
+        return
+    sizes = {"--dtype bfloat16": manifest.bytes(torch.bfloat16)}
+    sizes |= {f"--weights {name}": manifest.bytes(dtype, name) for name in FORMATS}
+    fitting = [f"{flag} ({size / 1e9:.1f} GB)" for flag, size in sizes.items() if size <= free]
+    least = min(sizes.values()) / 1e9
+    hint = f"It fits with {' or '.join(fitting)}" if fitting else f"Even int4 needs {least:.1f} GB"
+    raise LoadError(
+        f"{model} needs {needed / 1e9:.1f} GB in {format or str(dtype).removeprefix('torch.')}, "
+        f"but {device} has {free / 1e9:.1f} GB free. {hint}."
+    )

@@ -3,58 +3,81 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dlmengine.backbones.checkpoint import Checkpoint
 from dlmengine.errors import LoadError
 from dlmengine.layers.attention import Attention
-from dlmengine.layers.linear import Embedding, Linear, onednn_serves
+from dlmengine.layers.linear import Embedding, FloatEmbedding, Gelu, Linear, onednn_serves
+from dlmengine.layers.mlp import GatedMLP
+from dlmengine.layers.packed import FORMATS, Packed, packed_bytes
+from dlmengine.layers.quantized import QuantizedEmbedding, QuantizedLinear
 
 
 class Weights:
-    def __init__(self, device: torch.device, dtype: torch.dtype, tuned: bool = True) -> None:
+    """With a `format`, every linear map and embedding is rounded to it as it is made."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        tuned: bool = True,
+        format: str | None = None,
+    ) -> None:
         self.device, self.dtype, self.tuned = device, dtype, tuned
-        self.repacks = tuned and onednn_serves(torch.empty(0, device=device, dtype=dtype))
+        self.bits = None if format is None else FORMATS[format]
+        is_onednn = tuned and onednn_serves(torch.empty(0, device=device, dtype=dtype))
+        self.repacks = is_onednn or self.bits is not None
 
     def take(self, name: str, *shape: int) -> Tensor:
         raise NotImplementedError
 
+    def exact(self, name: str, *shape: int) -> Tensor:
+        """As `take`, but in float32 whatever the dtype."""
+        return self.take(name, *shape).float()
+
     def borrow(self, name: str, *shape: int) -> Tensor:
-        """For a tensor about to be repacked or merged: a passing copy would fragment the heap."""
+        """For a matrix about to be repacked or merged: a passing copy would fragment the heap.
+
+        One that will be rounded may come in any dtype, and on any device.
+        """
         return self.take(name, *shape)
 
     def linear(
-        self,
-        name: str,
-        inputs: int,
-        outputs: int,
-        bias: bool = True,
-        gelu: Literal["none", "tanh"] | None = None,
-    ) -> Linear:
+        self, name: str, inputs: int, outputs: int, bias: bool = True, gelu: Gelu = None
+    ) -> nn.Module:
         weight = (self.borrow if self.repacks else self.take)(f"{name}.weight", outputs, inputs)
-        return self.linear_of(weight, self.take(f"{name}.bias", outputs) if bias else None, gelu)
+        return self.linear_of([weight], self.take(f"{name}.bias", outputs) if bias else None, gelu)
 
     def embedding(self, name: str, vocabulary: int, width: int) -> Embedding:
-        return Embedding(self.take(name, vocabulary, width))
+        if self.bits is None:
+            return FloatEmbedding(self.take(name, vocabulary, width))
+        table = Packed.of([self.borrow(name, vocabulary, width)], self.bits, self.device)
+        return QuantizedEmbedding(table, self.dtype)
 
-    def head(self, name: str, width: int, vocabulary: int, bias: bool) -> Linear:
+    def head(self, name: str, width: int, vocabulary: int, bias: bool) -> nn.Module:
         return self.linear(name, width, vocabulary, bias)
 
-    def tied_head(self, embedding: Embedding, bias: Tensor | None) -> Linear:
-        return self.linear_of(embedding.table, bias, shared=True)
+    def tied_head(self, embedding: Embedding, bias: Tensor | None) -> nn.Module:
+        if isinstance(embedding.table, Packed):
+            return QuantizedLinear(embedding.table, bias, self.tuned)
+        return Linear(embedding.table, bias, self.tuned, shared=True)
 
     def linear_of(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        gelu: Literal["none", "tanh"] | None = None,
-        shared: bool = False,
-    ) -> Linear:
-        """Every linear map of every backbone is made here."""
-        return Linear(weight, bias, self.tuned, gelu, shared)
+        self, parts: Sequence[Tensor], bias: Tensor | None, gelu: Gelu = None
+    ) -> nn.Module:
+        """Every map with weights of its own is made here, from its rows in one or more parts."""
+        if self.bits is not None:
+            return QuantizedLinear(Packed.of(parts, self.bits, self.device), bias, self.tuned, gelu)
+        return Linear(torch.cat(list(parts)) if parts[1:] else parts[0], bias, self.tuned, gelu)
+
+    def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: bool = False) -> GatedMLP:
+        """From borrowed matrices. With `gelu`, the gate takes the tanh GELU in place of SiLU."""
+        return GatedMLP(
+            self.merged([gate], None), self.merged([up], None), self.merged([down], None), gelu
+        )
 
     def borrow_all(
         self, outputs: Mapping[str, int], inputs: int, bias: bool
@@ -64,9 +87,11 @@ class Weights:
         biases = [self.take(f"{name}.bias", n) for name, n in outputs.items()] if bias else None
         return weights, biases
 
-    def merged(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> Linear:
+    def merged(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> nn.Module:
         """Several maps as one product."""
-        return self.linear_of(torch.cat(list(weights)), torch.cat(list(biases)) if biases else None)
+        # Where nothing is repacked, a borrowed matrix must not outlive the loading.
+        parts = weights if self.repacks else [torch.cat(list(weights))]
+        return self.linear_of(parts, torch.cat(list(biases)) if biases else None)
 
     def attention(
         self,
@@ -90,46 +115,80 @@ class Manifest(Weights):
     def __init__(self) -> None:
         super().__init__(torch.device("meta"), torch.float32)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.matrices: list[tuple[int, int]] = []  # those that a format would round
 
     def take(self, name: str, *shape: int) -> Tensor:
         self.shapes[name] = shape
         return torch.empty(shape, device="meta")
 
+    def embedding(self, name: str, vocabulary: int, width: int) -> Embedding:
+        self.matrices.append((vocabulary, width))
+        return super().embedding(name, vocabulary, width)
+
+    def linear_of(
+        self, parts: Sequence[Tensor], bias: Tensor | None, gelu: Gelu = None
+    ) -> nn.Module:
+        self.matrices.append((sum(map(len, parts)), parts[0].shape[1]))
+        return super().linear_of(parts, bias, gelu)
+
     @property
     def parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes.values())
 
+    def bytes(self, dtype: torch.dtype, format: str | None = None) -> int:
+        if format is None:
+            return self.parameters * dtype.itemsize
+        floats = self.parameters - sum(map(math.prod, self.matrices))
+        rounded = sum(packed_bytes(*shape, FORMATS[format]) for shape in self.matrices)
+        return floats * dtype.itemsize + rounded
+
 
 class StoredWeights(Weights):
     def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, tuned: bool
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        tuned: bool,
+        format: str | None = None,
     ) -> None:
-        super().__init__(device, dtype, tuned)
+        super().__init__(device, dtype, tuned, format)
         self.checkpoint = checkpoint
         self.samples: dict[str, list[float]] = {}
 
     def take(self, name: str, *shape: int) -> Tensor:
         # A copy, so that the file's pages are let go at once.
-        return self._read(name, copy=True)
+        return self._mapped(name).to(self.device, self.dtype, copy=True).contiguous()
+
+    def exact(self, name: str, *shape: int) -> Tensor:
+        return self._mapped(name).to(self.device, torch.float32, copy=True).contiguous()
 
     def borrow(self, name: str, *shape: int) -> Tensor:
-        return self._read(name, copy=False)
+        mapped = self._mapped(name)
+        return mapped if self.bits else mapped.to(self.device, self.dtype).contiguous()
 
-    def _read(self, name: str, copy: bool) -> Tensor:
+    def _mapped(self, name: str) -> Tensor:
         mapped = self.checkpoint.read(name)
         self.samples[name] = mapped.flatten()[:32].bfloat16().tolist()
-        return mapped.to(self.device, self.dtype, copy=copy).contiguous()
+        return mapped
 
     def fingerprint(self) -> str:
-        """Names the weights whatever their folder, sharding or dtype. Packs store it: keep it."""
+        """Names the weights whatever their folder, shards or format. Packs store it: keep it."""
         return hashlib.sha256(repr(sorted(self.samples.items())).encode()).hexdigest()[:16]
 
 
 class RandomWeights(Weights):
     """Scaled so that states stay near unit size, as denormals or NaN would distort a timing."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, tuned: bool, seed: int) -> None:
-        super().__init__(device, dtype, tuned)
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        tuned: bool,
+        seed: int,
+        format: str | None = None,
+    ) -> None:
+        super().__init__(device, dtype, tuned, format)
         self.generator = torch.Generator(device).manual_seed(seed)
 
     def take(self, name: str, *shape: int) -> Tensor:

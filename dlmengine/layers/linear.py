@@ -7,6 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dlmengine.layers.packed import Packed
+
+Gelu = Literal["none", "tanh"] | None
+
 
 def onednn_serves(weight: Tensor) -> bool:
     """oneDNN's own layout is faster than `F.linear` on x86, where it has kernels for the dtype."""
@@ -32,7 +36,7 @@ class Linear(nn.Module):
         weight: Tensor,
         bias: Tensor | None,
         tuned: bool,
-        gelu: Literal["none", "tanh"] | None = None,
+        gelu: Gelu = None,
         shared: bool = False,
     ) -> None:
         super().__init__()
@@ -51,6 +55,14 @@ class Linear(nn.Module):
 
 
 class Embedding(nn.Module):
+    table: Tensor | Packed
+    device: torch.device
+    dtype: torch.dtype
+
+
+class FloatEmbedding(Embedding):
+    table: Tensor
+
     def __init__(self, table: Tensor) -> None:
         super().__init__()
         self.table, self.device, self.dtype = table, table.device, table.dtype

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, weight: Tensor, epsilon: float) -> None:
+    def __init__(self, weight: Tensor | None, epsilon: float) -> None:
         super().__init__()
         self.weight, self.epsilon = weight, epsilon
 

@@ -1,17 +1,16 @@
 """Linear maps and embeddings over packed matrices: by the kernel on a CPU, else in plain torch."""
 
 import functools
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dlmengine.errors import BuildError
+from dlmengine.layers.linear import Embedding, Gelu
 from dlmengine.layers.packed import GROUP, Packed
 from dlmengine.steering.op import extension  # noqa: F401 (loading it registers the op)
 
-Gelu = Literal["none", "tanh"] | None
 ACTIVATIONS: dict[Gelu, int] = {None: 0, "none": 1, "tanh": 2}  # as csrc/matmul/product.h
 EXPANDED_AT_ONCE = 2**26  # any matrix of an 8B model's blocks, but not its head
 
@@ -32,7 +31,9 @@ class QuantizedLinear(nn.Module):
         return product(x, self.weight, self.bias, self.gelu)
 
 
-class QuantizedEmbedding(nn.Module):
+class QuantizedEmbedding(Embedding):
+    table: Packed
+
     def __init__(self, table: Packed, dtype: torch.dtype) -> None:
         super().__init__()
         self.table, self.device, self.dtype = table, table.codes.device, dtype
