@@ -69,7 +69,8 @@ def _print_setting(report: dict[str, Any]) -> None:
     machine, model, given, steering = (
         report[part] for part in ("machine", "model", "arguments", "steering")
     )
-    say(f"Model:    {model['label']}, {model['dtype']}")
+    rounded = f", {given['weights']} weights for every method" if given.get("weights") else ""
+    say(f"Model:    {model['label']}, {model['dtype']}{rounded}")
     say(f"Machine:  {machine['name']}, {machine['kernel']}, threads: {machine['threads']}")
     say(
         f"Work:     {given['length']} tokens in {given['steps']} steps, "

@@ -22,6 +22,10 @@ Dtype = Annotated[
     str | None,
     Option(help="float32, bfloat16 or float16. Default: bfloat16 on a GPU, otherwise float32."),
 ]
+Weights = Annotated[
+    str | None,
+    Option(help="int8 or int4: smaller, faster on a CPU, and less exact. Default: the dtype."),
+]
 Graphs = Annotated[bool, Option("--graphs", help="Replay each pass as a CUDA graph.")]
 Encoding = Annotated[str, Option(help="The text encoding of the input files.")]
 Schedule = Annotated[
@@ -33,7 +37,13 @@ Schedule = Annotated[
     ),
 ]
 
-LOADING = {"model": Model, "revision": Revision, "device": Device, "dtype": Dtype}
+LOADING = {
+    "model": Model,
+    "revision": Revision,
+    "device": Device,
+    "dtype": Dtype,
+    "weights": Weights,
+}
 
 
 def with_loading_flags(command: Command) -> Command:

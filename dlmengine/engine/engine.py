@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dlmengine.backbones import Backbone, Checkpoint, load_backbone, random_backbone
-from dlmengine.backbones.loading import dry_run
+from dlmengine.backbones.loading import choose_format, dry_run
 from dlmengine.engine.core import Core
 from dlmengine.engine.devices import choose_device, choose_dtype
 from dlmengine.engine.recipe import load_recipe, locate
@@ -46,14 +46,16 @@ class Engine:
         *,
         revision: str | None = None,
         graphs: bool = False,
+        weights: str | None = None,
     ) -> "Engine":
         """Load a folder, a hub id, or one of roberta (the default), mdlm, sedd, llada and dream.
 
         The default is CUDA in bfloat16 where it can be had, and otherwise the CPU in float32.
-        `graphs` replays each forward pass as a CUDA graph.
+        `graphs` replays each forward pass as a CUDA graph. `weights` is int8 or int4, to round
+        the matrices while loading: docs/weights.md has what that saves and costs.
         """
         place = choose_device(device)
-        precision = choose_dtype(dtype, place)
+        precision, weights = choose_dtype(dtype, place), choose_format(weights)
         if graphs and place.type != "cuda":
             raise InputError(f"CUDA graphs need a CUDA device, not {place}.")
         if pack is not None and not isinstance(pack, Pack):
@@ -64,12 +66,13 @@ class Engine:
         tokenizer = load_tokenizer(checkpoint, recipe)
         if getattr(tokenizer, "mask_token_id", None) is not None:
             checkpoint.config.setdefault("mask_token_id", tokenizer.mask_token_id)
-        backbone, fingerprint = load_backbone(checkpoint, place, precision)
+        backbone, fingerprint = load_backbone(checkpoint, place, precision, format=weights)
         identity = ModelIdentity(
             id=checkpoint.id, revision=checkpoint.revision, fingerprint=fingerprint
         )
         engine = cls(backbone, identity, tokenizer, graphs)
         core = engine.core
+        core.loading |= {"weights": weights} if weights else {}
         core.source = checkpoint.id if checkpoint.revision else str(checkpoint.folder.resolve())
         if tokenizer is not None:
             name_special_tokens(tokenizer, backbone.spec)
@@ -80,7 +83,7 @@ class Engine:
             shipped = Pack.load(recipe.shipped_pack)
             pack = shipped if shipped.model and shipped.model.matches(identity) else None
         core.pack = core.fitting(pack)
-        logger.info("Loaded %s on %s in %s", identity.id, place, precision)
+        logger.info("Loaded %s on %s in %s", identity.id, place, weights or precision)
         return engine
 
     @property
@@ -180,8 +183,15 @@ class Engine:
 
 
 def random_engine(
-    config: dict[str, Any], device: torch.device, dtype: torch.dtype, graphs: bool = False
+    config: dict[str, Any],
+    device: torch.device,
+    dtype: torch.dtype,
+    graphs: bool = False,
+    weights: str | None = None,
 ) -> Engine:
     """For benchmarks and checks: any shape, with no download."""
     identity = ModelIdentity(id="random weights", revision=None, fingerprint="random")
-    return Engine(random_backbone(config, device, dtype), identity, None, graphs)
+    backbone = random_backbone(config, device, dtype, format=choose_format(weights))
+    engine = Engine(backbone, identity, None, graphs)
+    engine.core.loading |= {"weights": weights} if weights else {}
+    return engine

@@ -20,6 +20,7 @@ from dlmengine.engine.recipe import Recipe, load_recipe, locate, recipe_names
 from dlmengine.errors import InputError, NumericError, unknown
 from dlmengine.latency.hooks import random_pack
 from dlmengine.layers.linear import Linear, onednn_serves
+from dlmengine.layers.quantized import QuantizedLinear
 from dlmengine.limits import whole_number
 from dlmengine.steering import Pack
 
@@ -41,9 +42,10 @@ class Subject:
 
     @cached_property
     def plain(self) -> Engine:
-        """The same weights, not packed for oneDNN. Where nothing is packed, there is one copy."""
+        """The same weights, not packed for oneDNN. Without oneDNN, there is one copy."""
         engine = self.engine
-        if not onednn_serves(torch.empty(0, device=engine.device, dtype=engine.dtype)):
+        is_onednn = onednn_serves(torch.empty(0, device=engine.device, dtype=engine.dtype))
+        if not is_onednn or "weights" in engine.core.loading:
             return engine
         plain = Engine(self.load_plain(), engine.core.identity, engine.tokenizer)
         ours, theirs = (e.logits(half_masked(engine.core.model)).float() for e in (engine, plain))
@@ -77,7 +79,7 @@ def load_subject(
 
     if random_weights:
         config, label = _shape_of(model, depth)
-        engine = random_engine(config, place, precision, graphs)
+        engine = random_engine(config, place, precision, graphs, options.get("weights"))
         engine.pack = engine.core.fitting(given and given.for_any_model())
         offset = log_mean_score(engine) if engine.core.model.spec.family == "sedd" else 0
         _lower_logits(engine.core.model, offset)
@@ -128,7 +130,7 @@ def log_mean_score(engine: Engine) -> float:
 
 def _lower_logits(model: Backbone, offset: float) -> Backbone:
     if offset:
-        assert isinstance(model.head, Linear) and model.head.bias is not None
+        assert isinstance(model.head, Linear | QuantizedLinear) and model.head.bias is not None
         model.head.bias.sub_(offset)
     return model
 
