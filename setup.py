@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import pybind11
 import torch
@@ -15,9 +16,12 @@ from torch.utils import cpp_extension
 COMMON_FLAGS = ["-O3", "-std=c++17", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 NVCC_FLAGS = [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "--threads=0"]
 
-# Code for 8.0 runs on every 8.x, and the driver compiles 9.0's PTX for anything newer.
-DEFAULT_ARCHS = "8.0;9.0+PTX"
+# 7.5 is the T4. Code for 8.0 runs on every 8.x, and the driver compiles 9.0's PTX for the newer.
+DEFAULT_ARCHS = "7.5;8.0;9.0+PTX"
+OLDEST_ARCH = 70  # the V100, which nvcc 13 has dropped
 NAMED_ARCHS = {
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
     "Ampere": "8.0;8.6+PTX",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
@@ -61,24 +65,31 @@ def toolkit_of(nvcc: str) -> tuple[Path, list[str]]:
     return root, [folder for folder in folders if not folder.endswith("stubs")]
 
 
-def parse_archs(text: str) -> list[str]:
+def oldest_arch(nvcc: str) -> int:
+    known = re.findall(r"compute_(\d+)", run_nvcc(nvcc, "--list-gpu-arch"))
+    return max(OLDEST_ARCH, min(map(int, known)))
+
+
+def parse_archs(text: str, oldest: int = OLDEST_ARCH) -> list[str]:
     """Turn a TORCH_CUDA_ARCH_LIST into nvcc's names for code: `sm_90`, or `compute_90` for PTX."""
     for name, archs in NAMED_ARCHS.items():
         text = text.replace(name, archs)
-    codes = []
+    codes, limit = [], f"this nvcc builds the kernel for {oldest / 10} and later"
+    if oldest > OLDEST_ARCH:
+        limit += f" (that of CUDA 12 from {OLDEST_ARCH / 10})"
     for entry in (text.strip() or DEFAULT_ARCHS).replace(";", " ").split():
         match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
         if not match:
             sys.exit(f"TORCH_CUDA_ARCH_LIST: {entry!r} is not of the form 8.6 or 9.0+PTX.")
-        if int(match[1]) < 8:
+        if int(match[1] + match[2][0]) < oldest:
             # Container images preset long lists, so an old entry alone is no reason to stop.
-            print(f"TORCH_CUDA_ARCH_LIST: leaving out {entry}, older than 8.0", file=sys.stderr)
+            print(f"TORCH_CUDA_ARCH_LIST: leaving out {entry}, as {limit}", file=sys.stderr)
             continue
         codes.append(f"sm_{match[1]}{match[2]}")
         if match[3]:
             codes.append(f"compute_{match[1]}{match[2]}")
     if not codes:
-        sys.exit(f"TORCH_CUDA_ARCH_LIST names no GPU of 8.0 or later: add one, {WAY_OUT}.")
+        sys.exit(f"TORCH_CUDA_ARCH_LIST leaves no GPU, as {limit}: add one, {WAY_OUT}.")
     return list(dict.fromkeys(codes))
 
 
@@ -96,7 +107,7 @@ def gencode_flags(codes: list[str]) -> list[str]:
 def add_cuda(extension: Extension, nvcc: str) -> None:
     """CUDAExtension would need a CUDA build of torch, and link the binary to it."""
     root, library_dirs = toolkit_of(nvcc)
-    codes = parse_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    codes = parse_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), oldest_arch(nvcc))
     cpp_extension.CUDA_HOME = str(root)
     # The runtime is linked statically, so torch's demand that nvcc match its own CUDA is moot.
     torch.version.cuda = None
@@ -131,11 +142,29 @@ def make_extension() -> Extension:
     return extension
 
 
+def layout(is_editable: bool) -> dict[str, Any]:
+    """models/ is installed inside the package. A clone's is found beside it.
+
+    Any mapping of folders would make `pip install -e` use an import hook, which hides the package
+    from type checkers.
+    """
+    packages = find_packages(include=["dlmengine*"])
+    if is_editable:
+        return {"packages": packages, "package_dir": {"": "."}}
+    return {
+        "packages": [*packages, "dlmengine.models"],
+        "package_dir": {"dlmengine.models": "models"},
+        "package_data": {
+            "dlmengine": ["py.typed", "*.pyi"],
+            "dlmengine.models": ["*/*"],
+            "dlmengine.serve": ["*.html"],
+        },
+    }
+
+
 if __name__ == "__main__":
     setup(
-        packages=[*find_packages(include=["dlmengine*"]), "dlmengine.models"],
-        package_dir={"dlmengine.models": "models"},
-        package_data={"dlmengine": ["py.typed", "*.pyi"], "dlmengine.models": ["*/*"]},
+        **layout("editable_wheel" in sys.argv),
         include_package_data=False,
         ext_modules=[make_extension()],
         cmdclass={"build_ext": cpp_extension.BuildExtension},

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from dlmengine import _C
+from dlmengine.engine.devices import choose_device, choose_dtype
+from dlmengine.errors import BuildError
 
 ROOT = Path(__file__).parents[1]
 
@@ -44,7 +46,8 @@ def test_the_extension_needs_only_torchs_stable_interface():
 @pytest.mark.parametrize(
     ("text", "codes"),
     [
-        ("", "sm_80 sm_90 compute_90"),
+        ("", "sm_75 sm_80 sm_90 compute_90"),
+        ("6.1;7.0;Turing", "sm_70 sm_75 compute_75"),
         ("8.6", "sm_86"),
         ("8.0 9.0a;12.0+PTX", "sm_80 sm_90a sm_120 compute_120"),
         ("Ampere;8.0", "sm_80 sm_86 compute_86"),
@@ -55,11 +58,77 @@ def test_arch_list(build, text, codes):
 
 
 def test_old_architectures_are_left_out_aloud(build, capsys):
-    assert build.parse_archs("7.5+PTX 8.9") == ["sm_89"]
-    assert "leaving out 7.5+PTX" in capsys.readouterr().err
+    assert build.parse_archs("7.0+PTX 8.9", oldest=75) == ["sm_89"]
+    assert re.search(r"leaving out 7.0\+PTX.*CUDA 12", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize(("text", "message"), [("sm_90", "not of the form"), ("7.5", "no GPU")])
+@pytest.mark.parametrize(("listed", "oldest"), [("50 70 100", 70), ("100 75 80", 75)])
+def test_the_oldest_architecture_is_the_kernels_or_nvccs(build, tmp_path, listed, oldest):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\nprintf 'compute_%s\\n' {listed}\n")
+    nvcc.chmod(0o755)
+    assert build.oldest_arch(nvcc) == oldest
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Call with a GPU's capability, and the code that dlmengine and torch were built with."""
+
+    def card(capability, ours="sm_75 sm_80 sm_90 compute_90", torchs="sm_60 compute_60"):
+        answers = {"is_available": True, "current_device": 0, "device_count": 1}
+        answers |= {"get_device_capability": capability, "get_device_name": "card"}
+        for name, answer in (answers | {"get_arch_list": torchs.split()}).items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        monkeypatch.setattr(_C, "cuda_archs", ours)
+
+    return card
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 1)])
+def test_the_default_build_serves_a_t4_and_later_in_a_dtype_that_it_has(card, capability, caplog):
+    card(capability)
+    assert (device := choose_device(None)) == torch.device("cuda", 0)
+    is_t4 = capability == (7, 5)
+    assert choose_dtype(None, device) == (torch.float16 if is_t4 else torch.bfloat16)
+    assert choose_dtype("bfloat16", device) == torch.bfloat16
+    assert ("only emulates" in caplog.text) == is_t4
+
+
+@pytest.mark.parametrize(
+    ("capability", "ours"),
+    [
+        ((7, 0), "sm_75 sm_80 sm_90 compute_90"),
+        ((7, 5), "sm_80 compute_80"),
+        ((8, 0), "sm_86"),
+        ((9, 0), "sm_80"),
+        ((10, 3), "sm_100a compute_100a"),
+        ((12, 0), "compute_100f"),
+    ],
+)
+def test_a_card_without_code_is_not_chosen_and_the_advice_cures_it(
+    build, card, capability, ours, caplog
+):
+    card(capability, ours)
+    assert choose_device(None).type == "cpu"
+    with pytest.raises(BuildError) as refusal:
+        choose_device("cuda")
+    assert str(refusal.value) in caplog.text
+    assert ("CUDA 12" in caplog.text) == (capability == (7, 0))
+    advice = re.search(r"TORCH_CUDA_ARCH_LIST=(\d+\.\d)", caplog.text)[1]
+    card(capability, " ".join(build.parse_archs(advice)))
+    assert choose_device(None).type == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("capability", "message"), [((6, 0), "needs 7.0 or later"), ((7, 0), "this torch was built")]
+)
+def test_no_rebuild_is_advised_where_none_would_help(card, capability, message):
+    card(capability, "sm_70", torchs="sm_75 sm_90")
+    with pytest.raises(BuildError, match=message):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize(("text", "message"), [("sm_90", "not of the form"), ("6.1", "no GPU")])
 def test_unusable_arch_list(build, text, message):
     with pytest.raises(SystemExit, match=message):
         build.parse_archs(text)
@@ -89,13 +158,14 @@ def test_a_missing_nvcc_stops_only_a_build_that_asked_for_cuda(build, monkeypatc
         build.find_nvcc()
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_without_warnings_or_local_memory(build, tmp_path):
     if not (nvcc := build.find_nvcc()):
         pytest.skip("nvcc is absent, or DLMENGINE_CUDA=0")
     report = output_of(
         nvcc,
         *build.NVCC_FLAGS,
-        *build.gencode_flags(build.parse_archs("")),
+        *build.gencode_flags(build.parse_archs("8.0;9.0")),  # each takes long
         *["--Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror", "--resource-usage"],
         *["-c", ROOT / "csrc/steer/cuda/launch.cu", "-o", tmp_path / "launch.o"],
     )

@@ -13,6 +13,8 @@ import torch
 
 from dlmengine.steering.reference import steer_reference
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]  # in the order of csrc/steer/edit.h
 PATHS = ["linear", "small", "large", "streamed"]  # in the order of csrc/steer/cuda/geometry.h
@@ -35,6 +37,7 @@ class Geometry(NamedTuple):
 
 H100 = Device(132, max_cluster=8)
 A100 = Device(108, 163 * 1024)
+T4 = Device(40, 64 * 1024)
 
 
 @pytest.fixture(scope="module")
@@ -268,6 +271,9 @@ def test_a_nan_spreads_through_its_own_token_only(drivers, case):
         (H100, (16, 1024, 768), True, LARGE, 256),
         (H100, (16, 1024, 768), False, LINEAR, 192),
         (A100, (1, 70, 4096), True, SMALL, 9),
+        (T4, (1, 70, 4096), True, SMALL, 9),
+        (T4, (16, 1024, 768), True, LARGE, 128),
+        (T4, (1, 4096, 4096), True, SMALL, 128),
         (H100, (4, 2**20, 4096), True, LARGE, 2**15),
         (H100, (2**20, 1, 2**17), True, SMALL, 2**20),
     ],
