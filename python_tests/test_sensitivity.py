@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from dlmengine import Engine, Pack
 from dlmengine.backbones import Backbone, Spec
-from dlmengine.backbones.layers import Context, pick
 from dlmengine.fit.sensitivity import Twins, measure_sensitivity
+from dlmengine.layers.passes import Context
 from dlmengine.sae import SAE
 from dlmengine.steering import optimal
 from dlmengine.steering.records import ModelIdentity, Pole, Sensitivity
@@ -30,16 +30,16 @@ class TwoCoins(Backbone):
         self.spec = Spec("mdlm", 2, 1, 6, LENGTH, 5, 4, (4,), (4, 5), is_timed=True)
         self.embedding = torch.zeros(6, 2)
         self.tilts = torch.tensor([useful, wasted]).T
-        self.blocks = [lambda x, context, at: pick(x, at)]
+        self.blocks = [lambda x, context: context.queries.pick(x)]
         self.head = lambda x: x @ torch.tensor([[0.0, 1, 0, 1, 0, 0], [0, 0, 1, 1, 0, 0]])
 
-    def embed(self, ids, real, sigma):
-        time = -torch.expm1(-sigma) / 0.999
+    def embed(self, run):
+        time = -torch.expm1(-run.sigma) / 0.999
         block = ((1 - time) * BLOCKS + 0.01).long().clamp(max=BLOCKS - 1)
-        return self.embedding[ids], Context(None, modulation=[self.tilts[block][:, None]])
+        return self.embedding[run.ids], Context(run, run.shown, None, [self.tilts[block][:, None]])
 
     def finish(self, x, context):
-        return x * context.modulation[0]
+        return x * context.queries.by_lane(context.modulation[0])
 
 
 def heads(samples):
