@@ -37,6 +37,13 @@ def test_only_a_bounded_sample_is_kept(read, tmp_path):
     assert all(len(part) <= 500 for part in found.attributes["letters"].judging.values())
 
 
+def test_a_row_limit_samples_the_whole_of_a_sorted_file(read, tmp_path):
+    rows = sorted(corpus_rows(400, ("early", "late")), key=lambda row: row["label"])
+    found = read(write_rows(tmp_path / "c.jsonl", rows), {"most_rows": 300}).attributes["letters"]
+    judged = [len(part) for part in found.judging.values()]  # a quarter of each label's rows
+    assert 73 <= sum(judged) <= 75 and min(judged) > 30
+
+
 def test_every_format_and_spelling_gives_the_same_corpus(read, tmp_path, monkeypatch):
     rows = corpus_rows()
     expected = read(write_rows(tmp_path / "c.jsonl", rows))

@@ -24,6 +24,8 @@ from dlmengine.fit.run import Run
 from dlmengine.judges import models as judges
 from dlmengine.steering.schedule import SCHEDULES
 
+pytestmark = pytest.mark.network  # for the judge's embedder
+
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_judges():
@@ -108,16 +110,17 @@ def test_features_that_promote_an_avoided_word_give_way(tiny_engine, corpus, tmp
 KILLED_IN_TRAINING = """
 import os, signal, sys
 from dlmengine.cli import main
-from dlmengine.fit import dictionaries
+from dlmengine.fit import dictionaries, memory
 from dlmengine.sae.train import Trainer
 
 step = Trainer.step
 Trainer.step = lambda t, x: os.kill(os.getpid(), signal.SIGKILL) if t.done == 10 else step(t, x)
-dictionaries.SECONDS_BETWEEN_CHECKPOINTS, dictionaries.BUFFER_BATCHES = 0, 2
+dictionaries.SECONDS_BETWEEN_CHECKPOINTS, memory.BUFFER_BATCHES = 0, 2
 main()
 """
 
 
+@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_pack(
     tiny_with_tokenizer, corpus, tmp_path, monkeypatch, caplog
 ):
@@ -134,7 +137,7 @@ def test_a_killed_fit_resumes_to_the_same_pack(
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert "takes roughly" in killed.stderr
 
-    monkeypatch.setattr("dlmengine.fit.dictionaries.BUFFER_BATCHES", 2)
+    monkeypatch.setattr("dlmengine.fit.memory.BUFFER_BATCHES", 2)
     with caplog.at_level(logging.INFO, "dlmengine"):
         for name in ("killed", "whole"):
             result = CliRunner().invoke(
@@ -207,7 +210,7 @@ def test_a_sweep_keeps_its_samples_resumes_and_reselects(
     assert [point.texts for point in run().points] == [point.texts for point in table.points]
     assert log.read_bytes().count(b"\n") == whole.count(b"\n")
 
-    monkeypatch.setattr(engine, "_run", None)
+    monkeypatch.setattr(engine.core.model, "embed", None)
     assert not any(point.passes for point in run(most_perplexity=1).points)
     with pytest.raises(Error, match="Did you mean 'probe'"):
         run(methods=["prob"])

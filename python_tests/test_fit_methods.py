@@ -1,5 +1,6 @@
 """Each part of fitting, on states whose answer is known."""
 
+import logging
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,19 +9,20 @@ import torch
 from scipy import stats
 from torch import nn
 
-from dlmengine import Engine
+from dlmengine import Engine, load_sae
 from dlmengine.backbones import Backbone, Spec
-from dlmengine.backbones.layers import Context
 from dlmengine.backbones.loading import dry_run
 from dlmengine.engine.recipe import load_recipe, recipe_names
 from dlmengine.engine.tasks import as_requests
 from dlmengine.evaluate.metrics import Gates
 from dlmengine.fit import calibration, dynamics
 from dlmengine.fit.baselines import directions
+from dlmengine.fit.dictionaries import measure_saes, train_saes
 from dlmengine.fit.features import assemble, contrast
 from dlmengine.fit.probing import best_layers, probe_accuracy
 from dlmengine.fit.settings import fit_settings
 from dlmengine.fit.statistics import Moments, cohens_d, significant_features
+from dlmengine.layers.passes import Context
 from dlmengine.sae.train import Trainer, Training
 from dlmengine.steering.records import ModelIdentity
 
@@ -132,36 +134,53 @@ class Planted(Backbone):
         super().__init__()
         self.spec = Spec("mdlm", WIDTH, 1, 64, 64, MASK, 62, (62,), (MASK,))
         self.embedding = torch.cat([1.5 * PLANTED, torch.zeros(64 - FEATURES, WIDTH)])
-        self.blocks = [lambda x, context, at: x if at is None else x[:, : at.shape[1]]]
+        self.blocks = [lambda x, context: context.queries.pick(x)]
         self.head = lambda x: torch.zeros(len(x), 64).index_fill(1, torch.tensor([30]), 50)
         self.emerges = False
 
-    def embed(self, ids, real, sigma):
-        is_late = (ids == MASK).float().mean(1) < 0.45
-        late = is_late[:, None, None] * 1.5 * PLANTED[0] * self.emerges
-        return self.embedding[ids] + late, Context(None)
+    def embed(self, run):
+        is_late = (run.shown.spread(run.ids) == MASK).float().mean(1) < 0.45
+        late = run.shown.by_lane(is_late[:, None, None] * 1.5 * PLANTED[0] * self.emerges)
+        return self.embedding[run.ids] + late, Context(run, run.shown)
 
     def finish(self, x, context):
         return x
 
 
-def test_selection_and_dynamics_recover_a_planted_feature_and_its_time(planted_sae, tmp_path):
-    sae, model = planted_sae[0], Planted()
-    tokenizer = SimpleNamespace(
-        encode=lambda text, **_: [int(word) for word in text.split()], decode=lambda ids, **_: ""
-    )
-    engine = Engine(model, ModelIdentity(id="planted", revision=None, fingerprint=""), tokenizer)
+def planted_fit(model, **changes):
+    """An engine, two poles' texts of token ids, and settings."""
+    engine = Engine(model, ModelIdentity(id="planted", revision=None, fingerprint=""), None)
+    engine.core.codec.framed = lambda text, most: [int(word) for word in text.split()]
     rng = np.random.default_rng(0)
     texts = {
         pole: [" ".join(map(str, [*rng.integers(2, FEATURES, 12), *[own] * 6])) for _ in range(60)]
         for own, pole in enumerate(("a", "b"))
     }
-    changes = {
-        "attributes": {"ab": {"poles": ["a", "b"], "corpus": ""}},
-        "sampling": {"sampler": "confidence", "length": 16, "steps": 16},
-        "dynamics_samples": 12,
-    }
+    changes["attributes"] = {"ab": {"poles": ["a", "b"], "corpus": ""}}
     settings = fit_settings(engine.core.recipe, model.spec, changes, quick=True)
+    return engine, texts, settings.model_copy(update={"prompts": [[]]})
+
+
+def test_attention_sinks_reach_neither_an_sae_nor_a_direction(tmp_path, caplog):
+    model, sink = Planted(), 40
+    model.embedding[sink] = 3000 * PLANTED[5]
+    engine, texts, settings = planted_fit(model, features=48, k=1, sae_steps=60, sae_batch=256)
+    texts["a"] = [f"{sink} {text}" for text in texts["a"]]
+    everything = texts["a"] + texts["b"]
+    train_saes(engine, everything, [0], settings, tmp_path)
+    saes = {0: load_sae(tmp_path / "layer_0")}
+    assert saes[0].b_dec.norm() < 1  # it starts at the mean state, which sinks would make 40 long
+    with caplog.at_level(logging.INFO, "dlmengine"):
+        assert measure_saes(engine, saes, everything, settings)[0]["spread"] < 1.5
+    assert "Attention sinks are left out" in caplog.text
+    direction = contrast(engine, saes, texts, settings, tmp_path)["0.contrastive"]
+    assert torch.cosine_similarity(direction, PLANTED[0] - PLANTED[1], 0) > 0.95
+
+
+def test_selection_and_dynamics_recover_a_planted_feature_and_its_time(planted_sae, tmp_path):
+    sae, model = planted_sae[0], Planted()
+    sampling = {"sampler": "confidence", "length": 16, "steps": 16}
+    engine, texts, settings = planted_fit(model, sampling=sampling, dynamics_samples=12)
     found = contrast(engine, {0: sae}, texts, settings, tmp_path)
     pack = assemble({0: sae}, {"ab": found}, {"ab": ["a", "b"]}, 1, "relu")
     rows = pack.layers[0].w_dec[pack.attributes["ab"].delta[0].argsort(descending=True)]

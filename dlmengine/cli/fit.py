@@ -1,5 +1,6 @@
 """`dlmengine fit`."""
 
+import logging
 import shlex
 import tomllib
 from pathlib import Path
@@ -13,6 +14,8 @@ from dlmengine.errors import InputError
 from dlmengine.files import reading
 
 Text = str | None
+
+logger = logging.getLogger(__name__)
 
 
 def fit(
@@ -71,11 +74,15 @@ def fit(
 
     from dlmengine.engine import Engine
     from dlmengine.fit import pipeline
-    from dlmengine.fit.settings import fit_settings
+    from dlmengine.fit.preflight import checked_settings
 
+    settings = checked_settings(model, revision, device, dtype, changes, quick)
     engine = Engine.load(model, device=device, dtype=dtype, revision=revision)
-    settings = fit_settings(engine.core.recipe, engine.core.model.spec, changes, quick)
-    pack = pipeline.fit(engine, settings, out)
+    try:
+        pack = pipeline.fit(engine, settings, out)
+    except KeyboardInterrupt:
+        logger.info("Stopped. The work so far is in %s: run the same command to resume.", out)
+        raise
 
     print_table(
         ["pole", "schedule", "recommended strength", "confidence", "judge"],

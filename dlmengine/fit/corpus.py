@@ -5,10 +5,10 @@ import logging
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from pydantic import BaseModel
@@ -22,10 +22,13 @@ from dlmengine.tables import folded, read_rows
 
 HUB = "hf://datasets/"
 LEAST_PER_POLE = 50
+WITH_FEW = "From a few examples, run: dlmengine learn POLE --examples FILE --out PACK"
 JUDGE_SHARE = 0.25
 JUDGE_TEXTS_PER_LABEL = 500
 # Labels past this many, besides the poles, only train the SAEs: the column may hold free text.
 MOST_OTHER_LABELS = 20
+
+Item = TypeVar("Item")
 
 logger = logging.getLogger(__name__)
 
@@ -41,22 +44,22 @@ class Corpus(BaseModel):
     held_out: list[str]  # for the SAEs' figures
 
 
-class Reservoir:
+class Reservoir(Generic[Item]):
     """A uniform sample of a stream of unknown length."""
 
     def __init__(self, size: int, rng: random.Random) -> None:
         self.size, self.rng, self.seen = size, rng, 0
-        self.texts: list[str] = []
+        self.items: list[Item] = []
 
-    def add(self, text: str) -> None:
+    def add(self, item: Item) -> None:
         self.seen += 1
-        if len(self.texts) < self.size:
-            self.texts.append(text)
+        if len(self.items) < self.size:
+            self.items.append(item)
         elif (slot := self.rng.randrange(self.seen)) < self.size:
-            self.texts[slot] = text
+            self.items[slot] = item
 
-    def shuffled(self) -> list[str]:
-        distinct = list(dict.fromkeys(self.texts))
+    def shuffled(self) -> list[Item]:
+        distinct = list(dict.fromkeys(self.items))
         return self.rng.sample(distinct, len(distinct))
 
 
@@ -119,14 +122,23 @@ def texts_of(
         logger.warning("%s: left out %d rows whose text is empty.", source, empty)
 
 
+def at_most(count: int, items: Iterable[Item], seed: int) -> Iterator[Item]:
+    """A sample of the whole stream, in its order: a file's head may hold one label alone."""
+    sample: Reservoir[tuple[int, Item]] = Reservoir(count, random.Random(seed))
+    for numbered in enumerate(items):
+        sample.add(numbered)
+    return (item for _, item in sorted(sample.items))
+
+
 def labelled(
     attribute: AttributeSettings, settings: FitSettings, device: torch.device
 ) -> Iterator[tuple[str, str | None]]:
     """Each text with its label. Poles match in any letter case."""
     column = attribute.score_column or attribute.label_column
     columns = [attribute.text_column, column][: 2 - attribute.label_by_judge]
-    found: Iterator[tuple[str, str, Any]]
-    found = islice(texts_of(attribute.corpus, columns, settings), attribute.most_rows)
+    found = texts_of(attribute.corpus, columns, settings)
+    if attribute.most_rows:
+        found = at_most(attribute.most_rows, found, settings.seed)
     if attribute.thresholds is None:
         poles = {folded(pole): pole for pole in attribute.poles}
         names = {folded(code): name for code, name in attribute.names.items()}
@@ -162,9 +174,52 @@ def _judged(
             advance(len(part))
 
 
+def check_corpus(settings: FitSettings) -> None:
+    """Refuse a missing file or too few texts, with no model, and reading only as far as needed."""
+    for source in settings.general:
+        locate(source)
+    for attribute in settings.attributes.values():
+        if attribute.label_by_judge:
+            texts = texts_of(attribute.corpus, [attribute.text_column], settings)
+            if (count := len(list(islice(texts, 2 * LEAST_PER_POLE)))) < 2 * LEAST_PER_POLE:
+                raise InputError(
+                    f"{attribute.corpus} has {count} texts, and each pole needs {LEAST_PER_POLE} "
+                    f"or more. {WITH_FEW}"
+                )
+            continue
+        distinct: dict[str, set[str]] = {pole: set() for pole in attribute.poles}
+        counts: Counter[str] = Counter()
+        for text, label in labelled(attribute, settings, torch.device("cpu")):
+            if label and (label in distinct or label in counts or len(counts) < MOST_OTHER_LABELS):
+                counts[label] += 1
+            if label in distinct and len(distinct[label]) < LEAST_PER_POLE:
+                distinct[label].add(text)
+            if all(len(part) == LEAST_PER_POLE for part in distinct.values()):
+                break
+        _check_poles(attribute, distinct, counts)
+
+
+def _check_poles(
+    attribute: AttributeSettings, distinct: Mapping[str, Sized], counts: Counter[str]
+) -> None:
+    listed = ", ".join(f"{label!r:.40} ({n})" for label, n in counts.most_common()) or "none"
+    within = f" in a sample of {attribute.most_rows} (most_rows)" if attribute.most_rows else ""
+    for pole in attribute.poles:
+        if not len(distinct[pole]):
+            raise InputError(
+                f"{attribute.corpus} has no row labelled {pole!r}{within}. Found: {listed}."
+            )
+    for pole in attribute.poles:
+        if (count := len(distinct[pole])) < LEAST_PER_POLE:
+            raise InputError(
+                f"{attribute.corpus} has {count} different texts labelled {pole!r}{within}, and "
+                f"each pole needs {LEAST_PER_POLE} or more. {WITH_FEW}"
+            )
+
+
 def read_corpus(settings: FitSettings, device: torch.device) -> Corpus:
     rng = random.Random(settings.seed)
-    pool = Reservoir(settings.general_texts, rng)
+    pool: Reservoir[str] = Reservoir(settings.general_texts, rng)
     attributes = {
         name: _split(attribute, settings, pool, device)
         for name, attribute in settings.attributes.items()
@@ -186,10 +241,10 @@ def read_corpus(settings: FitSettings, device: torch.device) -> Corpus:
 
 
 def _split(
-    attribute: AttributeSettings, settings: FitSettings, pool: Reservoir, device: torch.device
+    attribute: AttributeSettings, settings: FitSettings, pool: Reservoir[str], device: torch.device
 ) -> AttributeTexts:
     size = settings.texts_per_pole + JUDGE_TEXTS_PER_LABEL
-    by_label = {pole: Reservoir(size, pool.rng) for pole in attribute.poles}
+    by_label = {pole: Reservoir[str](size, pool.rng) for pole in attribute.poles}
     for text, label in labelled(attribute, settings, device):
         pool.add(text)
         if label and label not in by_label and len(by_label) < 2 + MOST_OTHER_LABELS:
@@ -199,15 +254,7 @@ def _split(
 
     kept = {label: sample.shuffled() for label, sample in by_label.items()}
     counts = Counter({label: sample.seen for label, sample in by_label.items() if sample.seen})
-    listed = ", ".join(f"{label!r:.40} ({n})" for label, n in counts.most_common()) or "none"
-    for pole in attribute.poles:
-        if not kept[pole]:
-            raise InputError(f"{attribute.corpus} has no row labelled {pole!r}. Found: {listed}.")
-        if len(kept[pole]) < LEAST_PER_POLE:
-            raise InputError(
-                f"{attribute.corpus} has {len(kept[pole])} different texts labelled {pole!r}, and "
-                f"each pole needs {LEAST_PER_POLE} or more."
-            )
+    _check_poles(attribute, kept, counts)
 
     judging = {
         label: texts[: min(int(len(texts) * JUDGE_SHARE), JUDGE_TEXTS_PER_LABEL)]

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +13,17 @@ from torch import Tensor
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError
 from dlmengine.files import reading, replacing
+from dlmengine.fit.memory import Budget, buffer_batches
 from dlmengine.fit.settings import FitSettings
-from dlmengine.fit.states import noised_states, tokenized
+from dlmengine.fit.states import noised_states, tokenized, without_sinks
 from dlmengine.fit.statistics import Moments
 from dlmengine.progress import progress
 from dlmengine.sae import SAE, load_sae
+from dlmengine.sae.model import FILE_NAME
+from dlmengine.sae.sinks import ordinary_tokens
 from dlmengine.sae.train import Trainer, Training
 
-# States are shuffled within a buffer, since one text's tokens are much alike.
-BUFFER_BATCHES = 64
-BUFFER_BYTES = 1 << 30
+CHECKPOINT = "checkpoint.pt"
 SECONDS_BETWEEN_CHECKPOINTS = 60
 LEAST_EXPLAINED = 0.4
 
@@ -31,19 +33,38 @@ logger = logging.getLogger(__name__)
 def train_saes(
     engine: Engine, texts: Sequence[str], layers: list[int], settings: FitSettings, folder: Path
 ) -> None:
+    """Train as many layers at once as memory allows. No SAE depends on which it trains beside."""
+    spec, path = engine.core.model.spec, folder / CHECKPOINT
+    together = Budget(settings, spec, layers, engine.device, engine.dtype).together()
+    batches = buffer_batches(settings, spec.width, layers)
+    while waiting := [n for n in layers if not (folder / f"layer_{n}" / FILE_NAME).exists()]:
+        with reading(path):
+            saved = torch.load(path, "cpu", weights_only=True) if path.exists() else {}
+        begun = [layer for layer in waiting if layer in saved]
+        # The deepest go together, since a group runs the model as far as its last layer.
+        group = (begun or waiting)[-together:]
+        if group != layers:
+            logger.info("saes: training layers %s now, as memory allows", group)
+        _train(engine, texts, group, batches, settings, folder, saved if begun else {})
+    path.unlink(missing_ok=True)
+
+
+def _train(
+    engine: Engine,
+    texts: Sequence[str],
+    layers: list[int],
+    batches: int,
+    settings: FitSettings,
+    folder: Path,
+    saved: dict[Any, Any],
+) -> None:
     """Each buffer has a seed of its own, so a resumed run ends as an unbroken one does."""
     steps, batch = settings.sae_steps, settings.sae_batch
     precision = torch.bfloat16 if engine.dtype == torch.bfloat16 else torch.float32
     plan = Training(
         settings.features, settings.k, steps, settings.learning_rate, settings.dead_after, precision
     )
-    fitting = BUFFER_BYTES // (4 * engine.core.model.spec.width * len(layers) * batch)
-    batches = max(min(BUFFER_BATCHES, fitting, steps // settings.reuse), 1)
     per_buffer = batches * settings.reuse
-
-    path = folder / "checkpoint.pt"
-    with reading(path):
-        saved = torch.load(path, "cpu", weights_only=True) if path.exists() else {}
     start, saved_at = saved.get("step", 0), time.monotonic()
     if start:
         logger.info("saes: resuming at step %d", start)
@@ -64,18 +85,19 @@ def train_saes(
             )
             for pick in picks.split(batch)[: steps - first]:
                 for layer, trainer in trainers.items():
-                    trainer.step(buffer[layer][pick])
+                    # The buffer is short by its sinks, for which its first states stand in.
+                    trainer.step(buffer[layer][pick % len(buffer[layer])])
+                    trainer.zero_grad()  # gradients are as large as the SAE
                 advance(1)
             del buffer
             is_due = time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS
             if is_due and first + per_buffer < steps:
                 state = {layer: trainer.checkpoint() for layer, trainer in trainers.items()}
-                with replacing(path) as draft:
+                with replacing(folder / CHECKPOINT) as draft:
                     torch.save({"step": first + per_buffer} | state, draft)
                 saved_at = time.monotonic()
     for layer, trainer in trainers.items():
         trainer.finished(layer).save(folder / f"layer_{layer}")
-    path.unlink(missing_ok=True)
 
 
 def _fill(
@@ -87,7 +109,7 @@ def _fill(
     first_step: int,
     generator: torch.Generator,
 ) -> dict[int, Tensor]:
-    """`size` states at each layer, from texts drawn at random."""
+    """`size` states at each layer, less that layer's sinks, from texts drawn at random."""
     rng = random.Random(settings.seed + first_step)
     framing = len(engine.core.codec.opening + engine.core.codec.closing)
     rows: list[Tensor] = []
@@ -97,12 +119,13 @@ def _fill(
         tokens += len(rows[-1]) - framing
     width = engine.core.model.spec.width
     buffer = {layer: torch.empty(tokens, width, device=engine.device) for layer in layers}
-    filled = 0
+    filled = dict.fromkeys(layers, 0)
     for states in noised_states(engine, rows, None, layers, generator):
         for layer, x in states.by_layer.items():
-            buffer[layer][filled : filled + len(x)] = x
-        filled += len(states.text)
-    return buffer
+            x = x[ordinary_tokens([x])]
+            buffer[layer][filled[layer] : filled[layer] + len(x)] = x
+            filled[layer] += len(x)
+    return {layer: x[: filled[layer]] for layer, x in buffer.items()}
 
 
 def given_saes(engine: Engine, sources: Sequence[str]) -> dict[int, SAE]:
@@ -135,12 +158,17 @@ def measure_saes(
     fired = {n: torch.zeros(sae.features, dtype=torch.bool) for n, sae in saes.items()}
     rows = tokenized(engine, texts, settings.text_tokens)
     generator = torch.Generator().manual_seed(settings.seed)
+    tokens = 0
     for states in noised_states(engine, rows, None, saes, generator):
-        for layer, x in states.by_layer.items():
+        tokens += len(states.text)
+        for layer, x in without_sinks(states).by_layer.items():
             h = saes[layer].encode(x)
             errors[layer] += float((saes[layer].decode(h, x) - x).square().sum())
             fired[layer] |= (h > 0).any(0).cpu()
+            del h  # before the next layer's is made
             moments[layer] += Moments.of(x)
+    if sinks := tokens - moments[min(saes)].count:
+        logger.info("Attention sinks are left out: %d of %d held-out tokens", sinks, tokens)
     return {
         layer: {
             "explained_variance": 1 - errors[layer] / float(m.squares.sum()),

@@ -15,7 +15,7 @@ from dlmengine.engine import Engine
 from dlmengine.errors import InputError
 from dlmengine.fit.baselines import directions
 from dlmengine.fit.settings import FitSettings
-from dlmengine.fit.states import noised_states, text_means, tokenized
+from dlmengine.fit.states import noised_states, text_means, tokenized, without_sinks
 from dlmengine.fit.statistics import Moments, cohens_d, significant_features
 from dlmengine.fit.words import promotes_any
 from dlmengine.layers.linear import Linear
@@ -65,7 +65,9 @@ def contrast(
         for side, part in enumerate(texts.values()):
             rows = tokenized(engine, part, settings.text_tokens)
             for level, rate in enumerate(MASK_RATES):
-                for states in noised_states(engine, rows, rate, saes, generator):
+                for states in map(
+                    without_sinks, noised_states(engine, rows, rate, saes, generator)
+                ):
                     for n, x in states.by_layer.items():
                         h = encoders[n](normalize(x, saes[n].normalization)[0]).relu_()
                         moments[n][side][level] += Moments.of(h)

@@ -17,9 +17,10 @@ from dlmengine.fit.calibration import calibrate
 from dlmengine.fit.corpus import AttributeTexts, content_hash, read_corpus
 from dlmengine.fit.dynamics import measure_dynamics
 from dlmengine.fit.features import Contrast, assemble, contrast
+from dlmengine.fit.memory import Budget
 from dlmengine.fit.run import Run
 from dlmengine.fit.sensitivity import Twins, measure_sensitivity
-from dlmengine.fit.settings import FitSettings, default_layers
+from dlmengine.fit.settings import FitSettings, default_layers, likely_layers
 from dlmengine.hashing import digest
 from dlmengine.judges.models import EMBEDDER, Embedder, Judge, Panel, train_head
 from dlmengine.sae import SAE, load_sae
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 TRAINING = ("features", "k", "sae_steps", "sae_batch", "learning_rate", "dead_after", "reuse")
 GENERATING = ("sampling", "prompts", "seed")
+WITH_SINKS = "counted attention sinks, if this model has any"
 
 
 def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
@@ -41,16 +43,20 @@ def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
     for prompt in settings.prompts:
         call.task(Request(prompt), 0)
     given = dictionaries.given_saes(engine, settings.saes)
+    spec = engine.core.model.spec
+    layers = list(given) or likely_layers(engine.core.recipe, spec, settings)
+    Budget(settings, spec, layers, engine.device, engine.dtype).check()
 
     with locked(out):
         run = Run.start(out, engine, settings)
         _corpus_stage(run, engine)
-        _announce(run, engine, list(given))
+        _announce(run, engine, layers)
         judges = _judge_stages(run, engine)
         saes = _sae_stages(run, engine, given)
         contrasts = {name: _feature_stage(run, engine, saes, name) for name in settings.attributes}
         poles = {name: attribute.poles for name, attribute in settings.attributes.items()}
         pack = assemble(saes, contrasts, poles, settings.features_per_pole, settings.gate)
+        del saes  # generation needs their room
         judged = {name: replace(a, **judges[name]) for name, a in pack.attributes.items()}
         pack = replace(pack, attributes=judged, model=engine.core.identity, name=str(run.pack_path))
 
@@ -59,10 +65,10 @@ def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
         pack = _calibration_stage(run, engine, pack, panel)
         if settings.sensitivity:
             pack = _sensitivity_stages(run, engine, pack, panel)
-        pack = replace(pack, made=[_provenance(run, engine)])
+        pack = replace(pack, made=[_provenance(run)])
         # A stage like the others, so that a refit loses no earlier pack.
         inputs = [pack.made, run.needed("calibration").name]
-        run.stage("pack", inputs, lambda folder: pack.save(folder / run.pack_path.name))
+        run.stage("pack", inputs, lambda at: pack.save(at / run.pack_path.name), runs_model=False)
         pack.save(run.pack_path)
     return pack
 
@@ -77,7 +83,8 @@ def probe_stage(run: Run, engine: Engine) -> dict[str, list[float]]:
         }
         write_json(folder / "accuracy.json", accuracy)
 
-    return read_json(run.stage("probes", run.needed("corpus").name, work) / "accuracy.json")
+    folder = run.stage("probes", run.needed("corpus").name, work, WITH_SINKS)
+    return read_json(folder / "accuracy.json")
 
 
 def _corpus_stage(run: Run, engine: Engine) -> None:
@@ -92,13 +99,12 @@ def _corpus_stage(run: Run, engine: Engine) -> None:
     def work(folder: Path) -> None:
         write_json(folder / "texts.json", read_corpus(settings, engine.device).model_dump())
 
-    run.stage("corpus", inputs, work)
+    is_limited = any(attribute.most_rows for attribute in settings.attributes.values())
+    formerly = "took most_rows from the head of a file" if is_limited else None
+    run.stage("corpus", inputs, work, formerly, runs_model=False)
 
 
-def _announce(run: Run, engine: Engine, given_layers: list[int]) -> None:
-    layers = given_layers or run.settings.layers
-    if isinstance(layers, str):
-        layers = default_layers(engine.core.recipe, engine.core.model.spec)
+def _announce(run: Run, engine: Engine, layers: list[int]) -> None:
     seconds, disk = estimate.forecast(engine, run.settings, run.corpus(), layers)
     duration = f"{seconds / 3600:.1f} hours" if seconds > 7200 else f"{seconds / 60:.0f} minutes"
     logger.info("From the start, this takes roughly %s and %.1f GB of disk", duration, disk / 1e9)
@@ -119,7 +125,8 @@ def _judge_stages(run: Run, engine: Engine) -> dict[str, dict[str, Any]]:
                 head, accuracy = train_head(embeddings, [i for i, p in enumerate(parts) for _ in p])
                 write_tensors(folder / "head.safetensors", {"head": head}, {"accuracy": accuracy})
 
-            folder = run.stage(run.stage_name("judge", name), digest(texts.judging), work)
+            stage = run.stage_name("judge", name)
+            folder = run.stage(stage, digest(texts.judging), work, runs_model=False)
             tensors, figures = read_tensors(folder / "head.safetensors")
             labels = {pole: pole for pole in texts.fitting}
             spec = JudgeSpec(model=EMBEDDER, labels=labels, classes=list(texts.judging))
@@ -145,7 +152,7 @@ def _sae_stages(run: Run, engine: Engine, given: dict[int, SAE]) -> dict[int, SA
         def train(folder: Path) -> None:
             dictionaries.train_saes(engine, run.corpus().training, layers, settings, folder)
 
-        folder = run.stage("saes", [corpus, layers, settings.subset(*TRAINING)], train)
+        folder = run.stage("saes", [corpus, layers, settings.subset(*TRAINING)], train, WITH_SINKS)
         saes = {layer: load_sae(folder / f"layer_{layer}") for layer in layers}
     inputs = [corpus, {layer: sae.hash for layer, sae in saes.items()}]
     saes = {layer: sae.to(engine.device) for layer, sae in saes.items()}
@@ -157,7 +164,8 @@ def _sae_stages(run: Run, engine: Engine, given: dict[int, SAE]) -> dict[int, SA
         }
         write_json(folder / "quality.json", located)
 
-    dictionaries.report_quality(read_json(run.stage("quality", inputs, measure) / "quality.json"))
+    folder = run.stage("quality", inputs, measure, WITH_SINKS)
+    dictionaries.report_quality(read_json(folder / "quality.json"))
     return saes
 
 
@@ -168,7 +176,7 @@ def _feature_stage(run: Run, engine: Engine, saes: dict[int, SAE], name: str) ->
         write_tensors(folder / "contrast.safetensors", found, {"attribute": name})
 
     inputs = [run.needed("quality").name, name, run.settings.avoid_words]
-    run.stage(run.stage_name("features", name), inputs, work)
+    run.stage(run.stage_name("features", name), inputs, work, WITH_SINKS)
     return run.contrast(name)
 
 
@@ -247,7 +255,7 @@ def with_poles(pack: Pack, found: Mapping[str, Mapping[str, Any]]) -> Pack:
     return replace(pack, attributes=attributes)
 
 
-def _provenance(run: Run, engine: Engine) -> dict[str, Any]:
+def _provenance(run: Run) -> dict[str, Any]:
     """How the pack was made. It is shared, so local files are known by their names alone."""
     settings = run.settings.model_dump(mode="json", exclude_none=True)
 
@@ -261,7 +269,7 @@ def _provenance(run: Run, engine: Engine) -> dict[str, Any]:
     quality = read_json(run.needed("quality") / "quality.json")
     return {
         "dlmengine": dlmengine.__version__,
-        "dtype": str(engine.dtype).removeprefix("torch."),
+        "dtype": ", ".join(sorted(run.dtypes)),
         "settings": settings,
         "explained_variance": {n: round(f["explained_variance"], 3) for n, f in quality.items()},
     }

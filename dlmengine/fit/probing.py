@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from dlmengine.engine import Engine
 from dlmengine.fit.settings import FitSettings
-from dlmengine.fit.states import noised_states, text_means, tokenized
+from dlmengine.fit.states import noised_states, text_means, tokenized, without_sinks
 from dlmengine.progress import progress
 
 TEXTS_PER_POLE = 250
@@ -35,7 +35,8 @@ def accuracy_by_layer(
     pooled = torch.zeros(spec.depth, len(rows), spec.width)
     generator = torch.Generator().manual_seed(settings.seed)
     with progress(f"Probing {' and '.join(texts)}", len(rows), "texts") as advance:
-        for states in noised_states(engine, rows, MASK_RATE, range(spec.depth), generator):
+        batches = noised_states(engine, rows, MASK_RATE, range(spec.depth), generator)
+        for states in map(without_sinks, batches):
             for layer, x in states.by_layer.items():
                 which, mean = text_means(states.text, x)
                 pooled[layer, which.cpu()] = mean.cpu()

@@ -21,6 +21,7 @@ from dlmengine.steering.records import ModelIdentity
 
 FORMAT = 1
 MANIFEST = "run.json"
+METHOD = 2  # of the stages; the first release, which kept no record, is 1
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +34,23 @@ class Manifest(BaseModel):
     stages: dict[str, str] = {}  # the latest fit's stages, and their folders under stages/
 
 
+class Conditions(BaseModel):
+    """What shapes a stage's result, but is no reason to throw a finished one away."""
+
+    method: int = 1
+    dtype: str | None = None
+
+    @classmethod
+    def of(cls, stage: Path) -> "Conditions":
+        path = stage / "begun.json"
+        return validate(cls, read_json(path), path) if path.exists() else cls()
+
+
 class Run:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, dtype: str | None = None) -> None:
         self.folder, self.manifest = folder, manifest
+        self.conditions = Conditions(method=METHOD, dtype=dtype)
+        self.dtypes = {dtype} if dtype else set()  # those of the stages that this fit has used
 
     @classmethod
     def open(cls, folder: PathLike) -> "Run":
@@ -59,7 +74,7 @@ class Run:
             manifest.stages = {n: stage for n, stage in earlier.stages.items() if n != "pack"}
         elif (folder / FILE_NAME).exists():
             raise InputError(f"{folder} holds a pack that no fit there made: choose another --out.")
-        return cls(folder, manifest)
+        return cls(folder, manifest, str(engine.dtype).removeprefix("torch."))
 
     @property
     def settings(self) -> FitSettings:
@@ -105,19 +120,43 @@ class Run:
         folder = self.needed(self.stage_name("features", attribute))
         return read_tensors(folder / "contrast.safetensors")[0]
 
-    def stage(self, name: str, inputs: Any, work: Callable[[Path], None]) -> Path:
+    def stage(
+        self,
+        name: str,
+        inputs: Any,
+        work: Callable[[Path], None],
+        formerly: str | None = None,
+        runs_model: bool = True,
+    ) -> Path:
         """Run `work` on the stage's folder, unless it has already finished with these inputs.
 
         `work` may find files there from a try that was cut short. An earlier stage's folder name
-        stands for all of that stage's inputs.
+        stands for all of that stage's inputs. `formerly` says how method 1 differed, if it did.
         """
         folder = self.folder / "stages" / f"{name}-{digest(inputs)}"
+        begun, difference = Conditions.of(folder), None
+        if formerly and begun.method < METHOD:
+            difference = f"by an earlier dlmengine, which {formerly}"
+        elif runs_model and begun.dtype not in (None, self.conditions.dtype):
+            difference = f"in {begun.dtype}"
+
         if (folder / "done.json").is_file():
             logger.info("%s: unchanged", name)
+            if difference:
+                logger.warning("%s was made %s. Another --out would redo it.", name, difference)
+            if runs_model and begun.dtype:
+                self.dtypes.add(begun.dtype)
         else:
             self._save()
             started = time.monotonic()
+            if difference and any(path.name != "begun.json" for path in folder.glob("*")):
+                aside = folder.rename(_set_aside(folder, begun))
+                logger.warning("%s was begun %s. That work is now in %s.", name, difference, aside)
+            if (own := _set_aside(folder, self.conditions)).exists():
+                (folder / "begun.json").unlink(missing_ok=True)
+                own.rename(folder)
             folder.mkdir(parents=True, exist_ok=True)
+            write_json(folder / "begun.json", self.conditions.model_dump())
             work(folder)
             seconds = round(time.monotonic() - started)
             write_json(folder / "done.json", {"inputs": inputs, "seconds": seconds})
@@ -132,3 +171,8 @@ class Run:
 
     def _save(self) -> None:
         write_json(self.folder / MANIFEST, self.manifest.model_dump(mode="json"))
+
+
+def _set_aside(stage: Path, begun: Conditions) -> Path:
+    """Where unfinished work waits for a fit under the same conditions."""
+    return stage.with_name(f"{stage.name}.unfinished-{digest(begun.model_dump())}")

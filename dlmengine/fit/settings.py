@@ -116,6 +116,13 @@ def default_layers(recipe: Recipe, spec: Spec) -> list[int]:
     return sorted({layer * spec.depth // depth for layer in recipe.fit["layers"]})
 
 
+def likely_layers(recipe: Recipe, spec: Spec, settings: FitSettings) -> list[int]:
+    """For forecasts: as many layers as the fit will use, before probes or given SAEs say which."""
+    if settings.saes:
+        return [spec.depth - 1] * len(settings.saes)
+    return default_layers(recipe, spec) if settings.layers == "auto" else sorted({*settings.layers})
+
+
 def fit_settings(recipe: Recipe, spec: Spec, changes: dict[str, Any], quick: bool) -> FitSettings:
     width = dry_run(recipe.config)[0].spec.width
     values = {"prompts": recipe.sweep["prompts"], "sensitivity_samples": 200, **recipe.fit}

@@ -10,8 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from dlmengine.backbones.base import noise_level
 from dlmengine.batching import like_lengths
 from dlmengine.engine import Engine
-from dlmengine.engine.core import BATCH_TOKENS
 from dlmengine.errors import NumericError
+from dlmengine.fit.memory import batch_tokens
+from dlmengine.sae.sinks import ordinary_tokens
 
 
 class States(NamedTuple):
@@ -42,7 +43,7 @@ def states_of(
     model, device = engine.core.model, engine.device
     spec = model.spec
     framing = int(spec.frame is not None)
-    for chosen in like_lengths([len(row) for row in rows], BATCH_TOKENS[device.type]):
+    for chosen in like_lengths([len(row) for row in rows], batch_tokens(spec, len(layers), device)):
         ids = pad_sequence([rows[i] for i in chosen], True, spec.pad_id).to(device)
         lengths = torch.tensor([len(rows[i]) for i in chosen], device=device)[:, None]
         sigma = noise_level(torch.tensor([times[i] for i in chosen], device=device))
@@ -67,6 +68,13 @@ def noised_states(
     rates = drawn if rate is None else [rate] * len(rows)
     noised = [masked(engine, ids, r, generator) for ids, r in zip(rows, rates, strict=True)]
     return states_of(engine, noised, rates, layers)
+
+
+def without_sinks(states: States) -> States:
+    kept = ordinary_tokens(states.by_layer.values())
+    for layer, x in states.by_layer.items():
+        states.by_layer[layer] = x[kept]  # in place, so that the batch is not held twice
+    return States(states.text[kept], states.position[kept], states.by_layer)
 
 
 def text_means(text: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

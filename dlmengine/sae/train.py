@@ -63,8 +63,9 @@ class Trainer(nn.Module):
         plan, x = self.training_plan, states / self.spread
         centred = x - self.b_dec
         with torch.no_grad():
-            scores = self._dense(centred, self.w_enc) + self.b_enc
+            scores = self._dense(centred, self.w_enc).add_(self.b_enc)
             values, ids = scores.topk(plan.k, sorted=False)
+            del scores
         values.requires_grad_()
         error = x - self.b_dec - _sum_rows(ids, self.w_dec, values.relu())
         loss = error.square().mean()
@@ -108,7 +109,8 @@ class Trainer(nn.Module):
             return error.new_zeros(())
         scores = self._dense(centred, self.w_enc[dead]) + self.b_enc[dead]
         values, ids = scores.topk(min(max(error.shape[1] // 2, 1), len(dead)), sorted=False)
-        kept = torch.zeros_like(scores).scatter(1, ids, values.relu())
+        kept = torch.zeros_like(scores).scatter_(1, ids, values.relu())
+        del scores
         return (self._dense(kept, self.w_dec[dead].T) - error).square().mean()
 
     def _dense(self, x: Tensor, weight: Tensor) -> Tensor:
