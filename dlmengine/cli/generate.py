@@ -75,9 +75,9 @@ def generate(
     from dlmengine.engine import Engine
     from dlmengine.jobs import Inputs, Job, Ledger, Rank
     from dlmengine.jobs.job import count_rows
-    from dlmengine.jobs.spelling import parse_schedule, parse_steer
     from dlmengine.steering import Pack
     from dlmengine.steering.schedule import resolve
+    from dlmengine.steering.spelling import parse_schedule, parse_steer
 
     # A model can take minutes to load, so all that can be refused without it comes first.
     strengths, weights = parse_steer(steer or []), parse_schedule(schedule or [])

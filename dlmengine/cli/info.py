@@ -20,9 +20,9 @@ def info(
     It reads no weights. A --schedule is rated against each pole's measured sensitivity.
     """
     from dlmengine.engine.devices import choose_device
-    from dlmengine.jobs.spelling import parse_schedule
     from dlmengine.steering import Pack, op
     from dlmengine.steering.schedule import resolve
+    from dlmengine.steering.spelling import parse_schedule
 
     given = parse_schedule(schedule) if schedule else None
     chosen = None if pack is None else Pack.load(pack)

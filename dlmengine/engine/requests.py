@@ -47,3 +47,6 @@ class Sample:
     completion: str | None = None  # the new text alone
     finish_reason: Literal["stop", "length"] | None = None  # None while it is being written
     passes: int = 0  # the forward passes that it has been in
+    scores: dict[str, float] | None = None  # under `verify`, each steered pole's confidence
+    verified: bool | None = None  # whether all of them reached `verify`
+    tries: int = 1

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from dlmengine import tables
 from dlmengine.engine.requests import Request
 from dlmengine.errors import Error, InputError
-from dlmengine.jobs.spelling import schedule_field, steer_field
 from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED, whole_number
+from dlmengine.steering.spelling import schedule_field, steer_field
 
 logger = logging.getLogger(__name__)
 
