@@ -15,7 +15,7 @@ from support import DATA, MODELS, PAPER_MODELS, copy_checkpoint, random_pack
 from dlmengine import Engine, Error
 from dlmengine.backbones import Checkpoint, checkpoint
 from dlmengine.backbones.loading import dry_run
-from dlmengine.engine import text
+from dlmengine.engine import tokenizer
 from dlmengine.engine.recipe import load_recipe, locate
 from dlmengine.errors import LoadError
 
@@ -78,6 +78,18 @@ def test_names_a_missing_extra_or_misshapen_tensor(tmp_path, change, message):
         ("llada", {"clip_qkv": 8.0}, "clip_qkv"),
         ("llada", {"mask_token_id": 96}, "special token 96"),
         ("dream", {"rope_scaling": {"factor": 2}}, "rope_scaling"),
+        ("dream", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.type is 'yarn'"),
+        ("dream", {"rope_parameters": {"rope_type": "dynamic"}}, "rope_parameters.rope_type"),
+        ("dream", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llada", {"rope_parameters": {"rope_type": "linear", "factor": 2}}, "rope_parameters"),
+        ("llada", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "rope_scaling"),
+        ("dream", {"rope_theta": None}, "rope_theta is missing"),
+        ("dream", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
+        ("dream", {"attention_bias": True}, "attention_bias"),
+        ("roberta", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("roberta", {"add_cross_attention": True}, "add_cross_attention"),
+        ("llada", {"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
+        ("mdlm", {"quantization": {"bits": 4}}, "has quantization: .* quantised"),
         ("dream", {"use_sliding_window": True}, "use_sliding_window"),
         ("dream", {"hidden_act": "gelu"}, "hidden_act"),
         ("sedd", {"graph": {"type": "uniform"}}, "graph.type is 'uniform'"),
@@ -171,7 +183,7 @@ def test_a_folder_loads_when_its_familys_tokenizer_cannot_be_fetched(monkeypatch
     def offline(repo, *_):
         raise LoadError(f"Cannot read {repo}")
 
-    monkeypatch.setattr(text, "download_matching", offline)
+    monkeypatch.setattr(tokenizer, "download_matching", offline)
     monkeypatch.setitem(load_recipe("mdlm").config, "vocab_size", 65)
     assert load(DATA / "mdlm").tokenizer is None
     assert "token ids only" in caplog.text and "gpt2" in caplog.text

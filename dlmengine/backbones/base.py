@@ -1,8 +1,9 @@
 """What every backbone shares: its description, and the loop over blocks that calls the taps."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ class Spec:
     depth: int
     vocabulary: int
     max_length: int
-    mask_id: int
+    mask_id: int  # with no mask token, `vocabulary`: it only marks a canvas's unwritten places
     pad_id: int
     end_ids: tuple[int, ...]  # the end of the text, then that of a chat turn if there is one
     barred_ids: tuple[int, ...]  # never generated
@@ -28,11 +29,31 @@ class Spec:
     shift: int = 0  # the output at p - shift predicts token p
     is_timed: bool = False  # whether the network reads the noise level
     is_rotary: bool = False  # whether positions enter only through attention's scores
+    noise: Literal["mask", "random", "none"] = "mask"  # what stands for a hidden token
+    # Unless None, a token sees no block after its own. This is the default size of the blocks.
+    block: int | None = None
+    start_id: int | None = None  # stands for an empty prompt, where the model needs a token
 
     def __post_init__(self) -> None:
         for token in (self.pad_id, *self.end_ids, *self.barred_ids):
             if not 0 <= token < self.vocabulary:
                 raise LoadError(f"config.json: the special token {token} is not in the vocabulary.")
+
+    @property
+    def has_mask(self) -> bool:
+        return self.noise == "mask"
+
+    @property
+    def fills_gaps(self) -> bool:
+        """Whether a masked position anywhere in a text sees all the rest."""
+        return self.block is None
+
+    def noised(self, ids: Tensor, hidden: Tensor, generator: torch.Generator) -> Tensor:
+        """`ids` as the model is shown them while the `hidden` ones are unknown."""
+        if self.noise == "random":
+            drawn = torch.randint(self.vocabulary, ids.shape, generator=generator)
+            return torch.where(hidden, drawn.to(ids.device), ids)
+        return ids.masked_fill(hidden, self.mask_id) if self.has_mask else ids
 
     def positions(self, ids: Any, is_real: Any) -> Any:
         """Each token's, from 0, for arrays or tensors [B, L]. Padding has -1."""
@@ -54,6 +75,7 @@ class Backbone(nn.Module):
     head: nn.Module  # affine, from `finish`'s output to logits
     embedding: Embedding
     unused_tensors: Collection[str] = ()  # which a checkpoint may hold
+    ties: Mapping[str, str] = MappingProxyType({})  # those that are copies, and their originals
 
     @property
     def device(self) -> torch.device:

@@ -1,16 +1,16 @@
 """The diffusion transformer of MDLM and SEDD."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
+from dlmengine.backbones.config import ModelConfig, Section, names
 from dlmengine.backbones.weights import Weights
-from dlmengine.errors import validate
 from dlmengine.layers.passes import Context, Pass
 from dlmengine.layers.rotation import frequencies, rotation
 
@@ -18,8 +18,10 @@ TIME_FEATURES = 256
 MODULATIONS = 6  # a block's: shift, scale and gate, for attention and then for the MLP
 
 
-class Config(BaseModel):
+class Config(ModelConfig):
     """Under MDLM's names."""
+
+    harmless = ModelConfig.harmless | names("dropout")
 
     hidden_dim: PositiveInt
     n_blocks: PositiveInt
@@ -29,8 +31,14 @@ class Config(BaseModel):
     vocab_size: PositiveInt  # the mask is the last id, and the end token the one before
     time_conditioning: bool = False
 
+    def build(self, weights: Weights) -> Backbone:
+        return DiT("mdlm", "backbone.", self, weights)
 
-class SeddModel(BaseModel):
+
+class SeddModel(Section):
+    harmless = names("name dropout")
+
+    type: Literal["ddit"] = "ddit"
     hidden_size: PositiveInt
     n_blocks: PositiveInt
     n_heads: PositiveInt
@@ -39,19 +47,39 @@ class SeddModel(BaseModel):
     scale_by_sigma: Literal[True]
 
 
-class SeddGraph(BaseModel):
+class SeddGraph(Section):
+    harmless = names("file report_all")
+
     type: Literal["absorb"]
 
 
-class SeddNoise(BaseModel):
+class SeddNoise(Section):
+    harmless = names("sigma_min sigma_max")  # which only geometric noise reads
+
     type: Literal["loglinear"]
 
 
-class SeddConfig(BaseModel):
+class SeddConfig(ModelConfig):
+    harmless = ModelConfig.harmless | names(
+        "ngpus training data sampling eval optim work_dir wandb_name"
+    )
+
     tokens: PositiveInt
     model: SeddModel
     graph: SeddGraph
     noise: SeddNoise
+
+    def build(self, weights: Weights) -> Backbone:
+        renamed = Config(
+            hidden_dim=self.model.hidden_size,
+            n_blocks=self.model.n_blocks,
+            n_heads=self.model.n_heads,
+            cond_dim=self.model.cond_dim,
+            model_length=self.model.length,
+            vocab_size=self.tokens + 1,
+            time_conditioning=True,
+        )
+        return DiT("sedd", "", renamed, weights)
 
 
 def modulated_norm(x: Tensor, weight: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -115,12 +143,14 @@ class DiT(Backbone):
         self.time_up = weights.linear(f"{prefix}sigma_map.mlp.0", TIME_FEATURES, small)
         self.time_down = weights.linear(f"{prefix}sigma_map.mlp.2", small, small)
         # All adaLN maps read the same vector, so they are one product.
-        names = [f"{prefix}blocks.{n}" for n in range(config.n_blocks)]
-        widths = {f"{name}.adaLN_modulation": MODULATIONS * d for name in names}
+        blocks = [f"{prefix}blocks.{n}" for n in range(config.n_blocks)]
+        widths = {f"{name}.adaLN_modulation": MODULATIONS * d for name in blocks}
         widths[f"{prefix}output_layer.adaLN_modulation"] = 2 * d
         self.adaptive = weights.merged(*weights.borrow_all(widths, small, bias=True))
         self.timeless = self.modulation(torch.zeros(1, device=weights.device))
-        self.blocks = nn.ModuleList(Block(config, weights, name, n) for n, name in enumerate(names))
+        self.blocks = nn.ModuleList(
+            Block(config, weights, name, n) for n, name in enumerate(blocks)
+        )
 
     def modulation(self, sigma: Tensor) -> Sequence[Tensor]:
         angles = sigma.float()[:, None, None] * self.time_rates
@@ -139,21 +169,3 @@ class DiT(Backbone):
     def finish(self, x: Tensor, context: Context) -> Tensor:
         shift, scale = map(context.queries.by_lane, context.modulation[-2:])
         return modulated_norm(x, self.head_norm, shift, scale)
-
-
-def build_mdlm(config: dict[str, Any], weights: Weights) -> Backbone:
-    return DiT("mdlm", "backbone.", validate(Config, config, "config.json"), weights)
-
-
-def build_sedd(config: dict[str, Any], weights: Weights) -> Backbone:
-    sedd = validate(SeddConfig, config, "config.json")
-    renamed = Config(
-        hidden_dim=sedd.model.hidden_size,
-        n_blocks=sedd.model.n_blocks,
-        n_heads=sedd.model.n_heads,
-        cond_dim=sedd.model.cond_dim,
-        model_length=sedd.model.length,
-        vocab_size=sedd.tokens + 1,
-        time_conditioning=True,
-    )
-    return DiT("sedd", "", renamed, weights)

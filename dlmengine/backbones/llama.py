@@ -1,142 +1,169 @@
-"""The bidirectional Llama of LLaDA and Dream."""
+"""The one body of the Llama-like families. `llama_configs` has what sets each apart."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, PositiveInt
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
+from dlmengine.backbones.config import ModelConfig, Rope, names
 from dlmengine.backbones.weights import Weights
-from dlmengine.errors import validate
 from dlmengine.layers.mlp import GatedMLP
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.passes import Context, Pass
-from dlmengine.layers.rotation import frequencies, rotation
+from dlmengine.layers.rotation import rotation
 
 
-class Config(BaseModel):
-    """Under Dream's names."""
+class Layout(NamedTuple):
+    """The tensors' names. The defaults are transformers'."""
+
+    embedding: str = "model.embed_tokens"
+    blocks: str = "model.layers"
+    norms: tuple[str, str] = "input_layernorm", "post_attention_layernorm"
+    qkv: tuple[str, ...] = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"  # or one
+    head_norms: tuple[str, ...] = ()  # for queries and keys
+    mix: str = "self_attn.o_proj"
+    mlp: tuple[str, str, str] = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    qkv_bias: bool = False
+
+
+class Config(ModelConfig):
+    """Under transformers' names."""
+
+    # The window and its layers are read only with `use_sliding_window`.
+    harmless = ModelConfig.harmless | names("attention_dropout sliding_window max_window_layers")
+    layout: ClassVar[Layout] = Layout()
 
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
     vocab_size: PositiveInt
     max_position_embeddings: PositiveInt
-    rope_theta: float
     rms_norm_eps: float
-    mask_token_id: int
-    eos_token_id: int
-    eot_token_id: int | None = None
-
-
-# A Literal below is a switch of which the maths covers only that value.
-class DreamConfig(Config):
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat | None = None
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
+    partial_rotary_factor: float | None = None
     hidden_act: Literal["silu"] = "silu"
-    rope_scaling: None = None
-    tie_word_embeddings: Literal[False] = False
+    attention_bias: Literal[False] = False
     use_sliding_window: Literal[False] = False
-    sliding_window: None = None
-    use_mrope: Literal[False] = False
+    layer_types: list[Literal["full_attention"]] | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        """Also gathers what rotation reads, in transformers' order of preference."""
+        for name in ("rope_theta", "partial_rotary_factor"):
+            given = (getattr(at, name, None) for at in (self.rope_scaling, self.rope_parameters))
+            setattr(self, name, next(filter(None, given), getattr(self, name)))
+        if self.rope_theta is None:
+            raise ValueError("rope_theta is missing")
+        if self.head_dim is None and self.hidden_size % self.num_attention_heads:
+            raise ValueError(f"{self.num_attention_heads} heads do not divide {self.hidden_size}")
+        if self.num_attention_heads % (self.num_key_value_heads or 1):
+            raise ValueError("the key heads do not divide the heads")
+        if self.partial_rotary_factor not in (None, 1) and self.turned == self.head_size:
+            raise ValueError("partial_rotary_factor must be 1 in this family")
+        if self.turned % 2 or self.head_size % 2 or not 0 < self.turned <= self.head_size:
+            raise ValueError(f"{self.turned} of {self.head_size} channels cannot rotate in pairs")
+        return self
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def turned(self) -> int:
+        """How many of a head's channels rotate."""
+        return self.head_size
+
+    def spec(self) -> Spec:
+        raise NotImplementedError
+
+    def spec_with(self, family: str, mask: int, ends: Sequence[int | None], **rest: object) -> Spec:
+        end_ids = tuple(dict.fromkeys(token for token in ends if token is not None))
+        return Spec(
+            family,
+            self.hidden_size,
+            self.num_hidden_layers,
+            self.vocab_size,
+            self.max_position_embeddings,
+            mask_id=mask,
+            pad_id=end_ids[0],
+            end_ids=end_ids,
+            barred_ids=() if "noise" in rest else (mask,),
+            is_rotary=True,
+            **rest,  # type: ignore[arg-type]
+        )
+
+    def mlp(self, weights: Weights, name: str, layer: int) -> nn.Module:
+        parts = [f"{name}.{part}" for part in self.layout.mlp]
+        return gated_mlp(weights, parts, self.hidden_size, self.intermediate_size)
+
+    def build(self, weights: Weights) -> Backbone:
+        return Llama(self, weights)
 
 
-class LladaConfig(Config):
-    hidden_size: PositiveInt = Field(alias="d_model")
-    intermediate_size: PositiveInt = Field(alias="mlp_hidden_size")
-    num_hidden_layers: PositiveInt = Field(alias="n_layers")
-    num_attention_heads: PositiveInt = Field(alias="n_heads")
-    num_key_value_heads: PositiveInt | None = Field(None, alias="n_kv_heads")
-    vocab_size: PositiveInt = Field(alias="embedding_size")
-    max_position_embeddings: PositiveInt = Field(alias="max_sequence_length")
-    block_type: Literal["llama"]
-    activation_type: Literal["silu"]
-    layer_norm_type: Literal["rms"]
-    block_group_size: Literal[1] = 1
-    rope: Literal[True]
-    rope_full_precision: Literal[True] = True
-    layer_norm_with_affine: Literal[True] = True
-    alibi: Literal[False] = False
-    weight_tying: Literal[False]
-    include_bias: Literal[False] = False
-    include_qkv_bias: Literal[False] | None = False
-    bias_for_layer_norm: Literal[False] | None = False
-    attention_layer_norm: Literal[False] = False
-    input_emb_norm: Literal[False] = False
-    scale_logits: Literal[False] = False
-    multi_query_attention: Literal[False] | None = None
-    clip_qkv: None = None
-
-
-class Layout(NamedTuple):
-    """All that differs between the two families."""
-
-    family: str
-    embedding: str
-    blocks: str
-    norms: tuple[str, str]
-    attention: tuple[str, str, str, str]
-    mlp: tuple[str, str, str]  # gate, up, down
-    final_norm: str
-    head: str
-    qkv_bias: bool
-    shift: int
-    end_of_turn: int  # which the configs leave out
-
-
-LLADA = Layout(
-    "llada",
-    "model.transformer.wte",
-    "model.transformer.blocks",
-    ("attn_norm", "ff_norm"),
-    ("q_proj", "k_proj", "v_proj", "attn_out"),
-    ("ff_proj", "up_proj", "ff_out"),
-    "model.transformer.ln_f",
-    "model.transformer.ff_out",
-    qkv_bias=False,
-    shift=0,
-    end_of_turn=126348,
-)
-DREAM = Layout(
-    "dream",
-    "model.embed_tokens",
-    "model.layers",
-    ("input_layernorm", "post_attention_layernorm"),
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
-    ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
-    "model.norm",
-    "lm_head",
-    qkv_bias=True,
-    shift=1,
-    end_of_turn=151645,
-)
+def gated_mlp(weights: Weights, parts: Sequence[str], width: int, wide: int) -> GatedMLP:
+    gate, up, down = parts
+    return GatedMLP(
+        weights.linear(gate, width, wide, bias=False),
+        weights.linear(up, width, wide, bias=False),
+        weights.linear(down, wide, width, bias=False),
+    )
 
 
 def norm(config: Config, weights: Weights, name: str) -> RMSNorm:
     return RMSNorm(weights.take(f"{name}.weight", config.hidden_size), config.rms_norm_eps)
 
 
+def in_pairs(config: Config, rows: Tensor) -> Tensor:
+    """Reorder each head's rows, so that the channels which turn together lie half a head apart.
+
+    Scores do not change if queries and keys move alike, and the other channels then turn at the
+    rate 0. So partial rotation needs no code of its own in a pass.
+    """
+    if config.turned == config.head_size:
+        return rows
+    turned, still = config.turned // 2, (config.head_size - config.turned) // 2
+    a, b, c, d = rows.unflatten(0, (-1, config.head_size)).split([turned, turned, still, still], 1)
+    return torch.cat([a, c, b, d], 1).flatten(0, 1)
+
+
 class Block(nn.Module):
-    def __init__(self, layout: Layout, config: Config, weights: Weights, layer: int) -> None:
+    def __init__(self, config: Config, weights: Weights, layer: int) -> None:
         super().__init__()
-        d, wide, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
-        keys = d // heads * (config.num_key_value_heads or heads)
-        first, second, q, k, v, mix, gate, up, down = (
-            f"{layout.blocks}.{layer}.{part}"
-            for part in (*layout.norms, *layout.attention, *layout.mlp)
-        )
+        layout, name = config.layout, f"{config.layout.blocks}.{layer}"
+        d, heads, size = config.hidden_size, config.num_attention_heads, config.head_size
+        widths = [heads * size, *[(config.num_key_value_heads or heads) * size] * 2]
+        parts = [f"{name}.{part}" for part in layout.qkv]
+        self.attention_norm = norm(config, weights, f"{name}.{layout.norms[0]}")
+        if len(parts) == 1:
+            (q, k, v), biases = (
+                weights.borrow(f"{parts[0]}.weight", sum(widths), d).split(widths),
+                None,
+            )
+        else:
+            named = dict(zip(parts, widths, strict=True))
+            (q, k, v), biases = weights.borrow_all(named, d, layout.qkv_bias)
+        qkv = in_pairs(config, q), in_pairs(config, k), v
         is_last = layer == config.num_hidden_layers - 1
-        self.attention_norm = norm(config, weights, first)
-        self.attention = weights.attention(
-            *weights.borrow_all({q: d, k: keys, v: keys}, d, layout.qkv_bias), heads, layer, is_last
+        self.attention = weights.attention(qkv, biases, heads, layer, is_last)
+        gains = [weights.take(f"{name}.{part}.weight", size) for part in layout.head_norms]
+        self.attention.norms.extend(
+            RMSNorm(in_pairs(config, g), config.rms_norm_eps) for g in gains
         )
-        self.mix = weights.linear(mix, d, d, bias=False)
-        self.mlp_norm = norm(config, weights, second)
-        self.mlp = GatedMLP(
-            weights.linear(gate, d, wide, bias=False),
-            weights.linear(up, d, wide, bias=False),
-            weights.linear(down, wide, d, bias=False),
-        )
+        self.mix = weights.linear(f"{name}.{layout.mix}", heads * size, d, bias=False)
+        self.mlp_norm = norm(config, weights, f"{name}.{layout.norms[1]}")
+        self.mlp = config.mlp(weights, name, layer)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = self.mix(self.attention(self.attention_norm(x), context)).add_(context.queries.pick(x))
@@ -144,31 +171,23 @@ class Block(nn.Module):
 
 
 class Llama(Backbone):
-    def __init__(self, layout: Layout, config: Config, weights: Weights) -> None:
+    def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__()
-        d, vocabulary = config.hidden_size, config.vocab_size
-        turn = layout.end_of_turn if config.eot_token_id is None else config.eot_token_id
-        self.spec = Spec(
-            layout.family,
-            d,
-            config.num_hidden_layers,
-            vocabulary,
-            config.max_position_embeddings,
-            mask_id=config.mask_token_id,
-            pad_id=config.eos_token_id,
-            end_ids=(config.eos_token_id, turn) if turn < vocabulary else (config.eos_token_id,),
-            barred_ids=(config.mask_token_id,),
-            shift=layout.shift,
-            is_rotary=True,
-        )
+        d, vocabulary, layout = config.hidden_size, config.vocab_size, config.layout
+        self.spec, table = config.spec(), f"{layout.embedding}.weight"
         # The largest tensors come first, while there is room for their passing copies.
-        self.head = weights.head(layout.head, d, vocabulary, bias=False)
-        self.embedding = weights.embedding(f"{layout.embedding}.weight", vocabulary, d)
-        half = d // config.num_attention_heads // 2
-        self.frequencies = frequencies(half, config.rope_theta, weights.device)
-        self.blocks = nn.ModuleList(
-            Block(layout, config, weights, n) for n in range(self.spec.depth)
-        )
+        if config.tie_word_embeddings:
+            self.embedding = weights.embedding(table, vocabulary, d)
+            self.head = weights.tied_head(self.embedding, None)
+            self.unused_tensors = self.ties = {f"{layout.head}.weight": table}
+        else:
+            self.head = weights.head(layout.head, d, vocabulary, bias=False)
+            self.embedding = weights.embedding(table, vocabulary, d)
+        assert config.rope_theta is not None
+        rope = config.rope_scaling or config.rope_parameters or Rope()
+        rates = rope.rates(config.turned // 2, config.rope_theta, weights.device)
+        self.frequencies = F.pad(rates, (0, config.head_size // 2 - len(rates)))
+        self.blocks = nn.ModuleList(Block(config, weights, n) for n in range(self.spec.depth))
         self.final_norm = norm(config, weights, layout.final_norm)
 
     def embed(self, run: Pass) -> tuple[Tensor, Context]:
@@ -177,11 +196,3 @@ class Llama(Backbone):
 
     def finish(self, x: Tensor, context: Context) -> Tensor:
         return self.final_norm(x)
-
-
-def build_llada(config: dict[str, Any], weights: Weights) -> Backbone:
-    return Llama(LLADA, validate(LladaConfig, config, "config.json"), weights)
-
-
-def build_dream(config: dict[str, Any], weights: Weights) -> Backbone:
-    return Llama(DREAM, validate(DreamConfig, config, "config.json"), weights)

@@ -1,21 +1,26 @@
 """RoBERTa, a masked language model, as a denoiser."""
 
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Literal
 
 import torch.nn.functional as F
-from pydantic import BaseModel, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
+from dlmengine.backbones.config import ModelConfig, names
 from dlmengine.backbones.weights import Weights
-from dlmengine.errors import validate
 from dlmengine.layers.norms import LayerNorm
 from dlmengine.layers.passes import Context, Pass
 
 UNKNOWN_ID = 3
 
 
-class Config(BaseModel):
+class Config(ModelConfig):
+    harmless = ModelConfig.harmless | names(
+        "attention_probs_dropout_prob hidden_dropout_prob classifier_dropout output_past"
+    )
+
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -28,11 +33,13 @@ class Config(BaseModel):
     pad_token_id: int = 1
     eos_token_id: int = 2
     mask_token_id: int | None = None
-    # The maths below covers only these values.
     hidden_act: Literal["gelu"] = "gelu"
     position_embedding_type: Literal["absolute"] = "absolute"
     tie_word_embeddings: Literal[True] = True
     is_decoder: Literal[False] = False
+
+    def build(self, weights: Weights) -> Backbone:
+        return Roberta(self, weights)
 
 
 def norm(config: Config, weights: Weights, name: str) -> LayerNorm:
@@ -67,12 +74,17 @@ class Block(nn.Module):
 
 
 class Roberta(Backbone):
+    ties = MappingProxyType(
+        {
+            "lm_head.decoder.weight": "roberta.embeddings.word_embeddings.weight",
+            "lm_head.decoder.bias": "lm_head.bias",
+        }
+    )
     unused_tensors = (
         "roberta.pooler.dense.weight",
         "roberta.pooler.dense.bias",
         "roberta.embeddings.position_ids",
-        "lm_head.decoder.weight",  # tied
-        "lm_head.decoder.bias",
+        *ties,
     )
 
     def __init__(self, config: Config, weights: Weights) -> None:
@@ -112,7 +124,3 @@ class Roberta(Backbone):
 
     def finish(self, x: Tensor, context: Context) -> Tensor:
         return self.head_norm(self.dense(x))
-
-
-def build(config: dict[str, Any], weights: Weights) -> Backbone:
-    return Roberta(validate(Config, config, "config.json"), weights)

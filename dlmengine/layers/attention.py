@@ -1,15 +1,22 @@
 """Attention, up to but not including the output projection."""
 
+import torch
 from torch import Tensor, nn
 
 from dlmengine.layers.backends import attend
-from dlmengine.layers.passes import Context, Pass, take
+from dlmengine.layers.passes import Context, Pass, Tokens, take
 from dlmengine.layers.rotation import rotate
+
+# Under a mask of their own. All at once, a long prompt's mask would outgrow the model.
+QUERIES_AT_ONCE = 1024
 
 
 class Attention(nn.Module):
     """`project` gives Q, K and V in one product. The last block needs few queries, so there it
     gives K and V, and `query` the rest."""
+
+    scale: float | None = None  # of the scores; None is 1 / √size
+    window: int | None = None  # how far back from its anchor a query sees, the anchor included
 
     def __init__(
         self,
@@ -23,20 +30,49 @@ class Attention(nn.Module):
         super().__init__()
         self.project, self.query = project, query
         self.heads, self.key_heads, self.size, self.layer = heads, key_heads, size, layer
+        self.norms: list[nn.Module] = []  # if any, for each head of Q, of K and perhaps of V
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        queries = context.queries
+        queries, norms = context.queries, self.norms
         projected = self.project(x).unflatten(-1, (-1, self.size))  # [B, L, heads, D]
         turned, v = projected[:, :, : -self.key_heads], projected[:, :, -self.key_heads :]
+        if norms:
+            q, k = turned[:, :, : -self.key_heads], turned[:, :, -self.key_heads :]
+            turned = norms[1](k) if self.query else torch.cat([norms[0](q), norms[1](k)], 2)
+            v = norms[2](v) if len(norms) > 2 else v
         if context.rotation is not None:
             turned = rotate(turned, context.rotation)
         q, k = turned[:, :, : self.heads], turned[:, :, -self.key_heads :]
         if self.query is not None:
             q = self.query(queries.pick(x)).unflatten(-1, (-1, self.size))
+            q = norms[0](q) if norms else q
             if context.rotation is not None:
                 q = rotate(q, queries.pick(context.rotation))
         k, v = self._keys_and_values(k, v, context.run)
-        return queries.pack(grouped_attention(queries.spread(q), k, v, queries.sees))
+        if queries.reach is None:
+            mixed = grouped_attention(queries.spread(q), k, v, queries.sees, self.scale)
+        else:
+            mixed = self._within_reach(queries.spread(q), k, v, queries)
+        return queries.pack(mixed)
+
+    def _within_reach(self, q: Tensor, k: Tensor, v: Tensor, queries: Tokens) -> Tensor:
+        """Each query has its own mask, so shared keys are repeated rather than the masks."""
+        assert queries.reach is not None
+        keys, shared = torch.arange(k.shape[1], device=k.device), self.heads // self.key_heads
+        q, k, v = (
+            t.transpose(1, 2) for t in (q, *(t.repeat_interleave(shared, 2) for t in (k, v)))
+        )
+        parts = []
+        for first in range(0, q.shape[2], QUERIES_AT_ONCE):
+            some = slice(first, first + QUERIES_AT_ONCE)
+            sees = keys < queries.reach[:, None, some, None]
+            if self.window is not None:
+                assert queries.anchor is not None
+                sees &= keys > queries.anchor[:, None, some, None] - self.window
+            if queries.sees is not None:
+                sees &= queries.sees
+            parts.append(attend(q[:, :, some], k, v, sees, self.scale).transpose(1, 2))
+        return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).flatten(2)
 
     def _keys_and_values(self, k: Tensor, v: Tensor, run: Pass) -> tuple[Tensor, Tensor]:
         """All that each lane attends to, given this pass's own."""
@@ -49,7 +85,9 @@ class Attention(nn.Module):
         return take(keys, read), take(values, read)
 
 
-def grouped_attention(q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None) -> Tensor:
+def grouped_attention(
+    q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None, scale: float | None = None
+) -> Tensor:
     """From [B, L, heads, D] to [B, L, heads · D], where several heads may share a key head.
 
     Those go in as more queries of that head. Repeating the keys would copy them, and `enable_gqa`
@@ -59,4 +97,5 @@ def grouped_attention(q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None) -> T
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     if heads != k.shape[1]:
         q = q.reshape(batch, k.shape[1], -1, size)
-    return attend(q, k, v, sees).reshape(batch, heads, length, size).transpose(1, 2).flatten(2)
+    mixed = attend(q, k, v, sees, scale)
+    return mixed.reshape(batch, heads, length, size).transpose(1, 2).flatten(2)

@@ -29,10 +29,12 @@ class Tokens(NamedTuple):
     """The tokens that a block computes."""
 
     positions: Tensor  # shaped as the states are
-    sees: Tensor | None = None  # [B, 1, 1 or L, keys]: false at the keys that are hidden
+    sees: Tensor | None = None  # [B, 1, 1, keys]: false at the keys that are hidden
     packing: Packing | None = None
     among: Tensor | None = None  # if they are only some of the pass's tokens, which
     steered: Tensor | None = None  # [B, L]
+    reach: Tensor | None = None  # [B, L]: how many of its lane's keys each one sees; None is all
+    anchor: Tensor | None = None  # [B, L]: the first key of each one's own block
 
     def pick(self, x: Tensor) -> Tensor:
         """These tokens' share of values that cover all of the pass's tokens."""

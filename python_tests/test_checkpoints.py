@@ -1,0 +1,198 @@
+"""Nothing in a checkpoint's folder that changes the maths is ignored: keys, adapters, indices."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from support import DATA, MODELS, copy_checkpoint
+from torch.testing import assert_close
+
+from dlmengine import Engine
+from dlmengine.backbones import Checkpoint
+from dlmengine.backbones.families import parsed
+from dlmengine.errors import LoadError
+
+IDS = [list(range(3, 63, 2))]
+CLOSE = {"atol": 5e-4, "rtol": 0}
+
+
+def logits(folder):
+    return Engine.load(folder, device="cpu").logits(IDS)
+
+
+def tensors_of(folder):
+    stored = Checkpoint(folder)
+    return {name: stored.read(name).float().clone() for name in stored.contents}
+
+
+def saved(folder, like, tensors, **changes):
+    folder.mkdir()
+    config = json.loads((like / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_an_unknown_key_is_reported_once_and_a_known_one_never(tiny, tmp_path, caplog, family):
+    logits(tiny[family])
+    assert not caplog.text
+    logits(copy_checkpoint(tiny[family], tmp_path / "m", logit_cap=30, use_norm=False, off=None))
+    assert caplog.text.count("does not apply: 'logit_cap', 'use_norm'.") == 1
+
+
+def test_unknown_keys_inside_a_section_are_reported():
+    sedd, dream = (Checkpoint(DATA / family).config for family in ("sedd", "dream"))
+    sedd["model"]["window"], dream["rope_parameters"] = 4, {"mrope_section": [1]}
+    assert list(parsed(sedd).unknown_keys()) == ["model.window"]
+    assert list(parsed(dream).unknown_keys()) == ["rope_parameters.mrope_section"]
+
+
+def test_all_that_transformers_saves_for_roberta_is_known():
+    assert not list(parsed(transformers.RobertaConfig().to_dict()).unknown_keys())
+
+
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        | {"original_max_position_embeddings": 100},
+    ],
+)
+def test_rope_scaling_is_applied_as_transformers_does(tmp_path, key, rope):
+    """Dream is Qwen2 with no causal mask."""
+    config = Checkpoint(DATA / "dream").config
+    shape = {k: v for k, v in config.items() if k.endswith(("_size", "_eps", "heads", "_layers"))}
+    theirs = transformers.Qwen2Config(**shape, rope_theta=50.0, rope_scaling=dict(rope))
+    model = transformers.Qwen2ForCausalLM(theirs).eval()
+    model.load_state_dict(tensors_of(DATA / "dream"))
+    expected = model(torch.tensor(IDS), torch.zeros(1, 1, 30, 30)).logits.detach()
+    folder = copy_checkpoint(DATA / "dream", tmp_path / "m", **{key: rope | {"rope_theta": 50}})
+    assert_close(logits(folder), expected, **CLOSE)
+
+
+def test_a_window_that_is_switched_off_is_harmless(tmp_path):
+    folder = copy_checkpoint(DATA / "dream", tmp_path / "m", sliding_window=4)
+    assert torch.equal(logits(folder), logits(DATA / "dream"))
+
+
+def test_quantised_tensors_are_refused_though_no_config_says_so(tmp_path):
+    tensors = tensors_of(DATA / "dream")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
+    with pytest.raises(LoadError, match=r"lm_head\.weight is quantised to torch\.float8"):
+        logits(saved(tmp_path / "m", DATA / "dream", tensors))
+
+
+def test_a_stored_head_that_is_said_to_be_tied_must_be(tiny, tmp_path):
+    tensors = tensors_of(tiny["roberta"])
+    tensors["lm_head.decoder.weight"] = tensors["roberta.embeddings.word_embeddings.weight"].clone()
+    assert torch.equal(
+        logits(saved(tmp_path / "same", tiny["roberta"], tensors)), logits(tiny["roberta"])
+    )
+    tensors["lm_head.decoder.weight"][-1] += 1
+    with pytest.raises(LoadError, match=r"lm_head\.decoder\.weight differs"):
+        logits(saved(tmp_path / "other", tiny["roberta"], tensors))
+    with pytest.raises(LoadError, match=r"lm_head\.weight differs"):
+        logits(copy_checkpoint(DATA / "dream", tmp_path / "dream", tie_word_embeddings=True))
+
+
+def test_a_whole_file_wins_over_leftover_shards_and_says_so(tmp_path, caplog):
+    doubled = {name: 2 * tensor for name, tensor in tensors_of(DATA / "dream").items()}
+    expected = logits(whole := saved(tmp_path / "whole", DATA / "dream", doubled))
+    both = copy_checkpoint(DATA / "dream", tmp_path / "both")
+    shutil.copy(whole / "model.safetensors", both)
+    shutil.copy(both / "model.safetensors.index.json", whole)
+    assert torch.equal(logits(both), expected) and torch.equal(logits(whole), expected)
+    assert caplog.text.count("not the shard index") == 2
+
+
+def test_names_a_lost_index_and_a_tensor_in_two_shards(tmp_path):
+    folder = copy_checkpoint(DATA / "dream", tmp_path / "m")
+    first, second, *_ = sorted(folder.glob("model-*"))
+    shutil.copy(first, second)
+    with pytest.raises(LoadError, match="is in two shards"):
+        logits(folder)
+    (folder / "model.safetensors.index.json").unlink()
+    with pytest.raises(LoadError, match=r"has shards, but their index, .* is missing"):
+        logits(folder)
+
+
+def add_adapter(folder, tensors, scale_of, extra=None, **config):
+    """Save a random adapter of rank 4 for some of `tensors`, and return them merged."""
+    generator, merged, adapter = torch.Generator().manual_seed(0), dict(tensors), dict(extra or {})
+    for name in [n for n in tensors if n.endswith(("q_proj.weight", "up_proj.weight"))]:
+        down, up = (torch.randn(4, n, generator=generator) / 8 for n in tensors[name].shape[::-1])
+        merged[name] = tensors[name] + scale_of(name) * up.T @ down
+        stem = name.removesuffix("weight")
+        adapter |= {f"{stem}lora_A.weight": down, f"{stem}lora_B.weight": up.T.contiguous()}
+    folder.mkdir(exist_ok=True)
+    stored = {f"base_model.model.{name}": tensor for name, tensor in adapter.items()}
+    save_file(stored, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "velora_config": None} | config
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return merged | (extra or {})
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "scale_of"),
+    [
+        ("llada", {}, lambda name: 2),
+        ("dream", {"use_rslora": True}, lambda name: 4),
+        (
+            "dream",
+            {"alpha_pattern": {"1.self_attn.q_proj": 2, "proj": 99}},
+            lambda name: 0.5 if "1.self_attn" in name else 2,
+        ),
+    ],
+)
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_lora_merges_into_the_weights_beside_it_or_its_bases(
+    tmp_path, caplog, family, config, scale_of, is_alone
+):
+    folder = tmp_path / "m" if is_alone else copy_checkpoint(DATA / family, tmp_path / "m")
+    base = str(DATA / family) if is_alone else "./elsewhere"
+    whole = {"model.norm.weight": torch.full((32,), 0.5)} if family == "dream" else {}
+    tensors = add_adapter(
+        folder, tensors_of(DATA / family), scale_of, whole, base_model_name_or_path=base, **config
+    )
+    adapted, merged, plain = (
+        Engine.load(at, device="cpu")
+        for at in (folder, saved(tmp_path / "merged", DATA / family, tensors), DATA / family)
+    )
+    assert_close(adapted.logits(IDS), merged.logits(IDS), **CLOSE)
+    assert not adapted.core.identity.matches(plain.core.identity) and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "extra", "message"),
+    [
+        ({"peft_type": "IA3"}, {}, "peft_type is 'IA3'"),
+        ({"use_dora": True}, {}, "use_dora"),
+        ({"init_lora_weights": "pissa"}, {}, "init_lora_weights is 'pissa'"),
+        ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern"),
+        ({}, {"model.embed_tokens.lora_embedding_A": torch.ones(4, 96)}, "lora_embedding_A"),
+        ({}, {"lm_head.lora_A.weight": torch.ones(4, 32)}, "no lora_B"),
+        ({}, {"lm_head.weight": torch.ones(99, 32)}, "made for another model"),
+        ({"base_model_name_or_path": "./gone"}, {}, "adapter whose base cannot be had.*gone"),
+        ({"base_model_name_or_path": None}, {}, "names no model"),
+    ],
+)
+def test_other_adapters_are_refused_by_name(tmp_path, config, extra, message):
+    config = {"base_model_name_or_path": str(DATA / "dream")} | config
+    add_adapter(tmp_path, tensors_of(DATA / "dream"), lambda name: 2, extra, **config)
+    with pytest.raises(LoadError, match=message):
+        logits(tmp_path)
+
+
+@pytest.mark.parametrize("lost", ["adapter_config.json", "adapter_model.safetensors"])
+def test_half_an_adapter_is_refused(tmp_path, lost):
+    folder = copy_checkpoint(DATA / "dream", tmp_path / "m")
+    add_adapter(folder, tensors_of(DATA / "dream"), lambda name: 2)
+    (folder / lost).unlink()
+    with pytest.raises(LoadError, match=f"{lost} is missing"):
+        logits(folder)
