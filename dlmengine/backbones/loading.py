@@ -9,9 +9,9 @@ import torch
 
 from dlmengine.backbones.base import Backbone
 from dlmengine.backbones.checkpoint import Checkpoint
-from dlmengine.backbones.families import builder_for
+from dlmengine.backbones.families import builder_for, parsed
 from dlmengine.backbones.weights import Manifest, RandomWeights, StoredWeights
-from dlmengine.errors import LoadError, unknown
+from dlmengine.errors import LoadError, report_unknown_keys, unknown
 from dlmengine.layers.packed import FORMATS
 
 logger = logging.getLogger(__name__)
@@ -40,9 +40,11 @@ def load_backbone(
 ) -> tuple[Backbone, str]:
     """Return the backbone and its weights' fingerprint."""
     outline, manifest = dry_run(checkpoint.config)
+    report_unknown_keys(f"{checkpoint.id}: config.json", parsed(checkpoint.config).unknown_keys())
     check_memory(checkpoint.id, manifest, device, dtype, format)
     stored = {name: shape for name, (_, shape) in checkpoint.contents.items()}
     check_tensors(checkpoint.id, manifest, stored, outline.unused_tensors)
+    checkpoint.check_ties(outline.ties)
     if format == "int4" and manifest.parameters < LEAST_FOR_INT4:
         logger.warning(
             "%s has only %s parameters, and int4 changes a small model's predictions a great "
