@@ -1,11 +1,14 @@
 """This tree against another built checkout, such as a release, on the default model.
 
 python bench/against_checkout.py OTHER [WORK...]. Each tree has a process, and they take turns.
+To weigh a setting, give this tree as OTHER, and --set NAME=VALUE.
 """
 
 import argparse
+import atexit
 import functools
 import json
+import math
 import os
 import random
 import subprocess
@@ -46,24 +49,29 @@ def work_for_the_parent(folder):
         print(time.perf_counter() - started, flush=True)
 
 
-def compare(other, works, repeat):
+def compare(other, works, repeat, setting, busy):
     from dlmengine.latency.timing import ratio, turn_order
 
     workers = {
         name: subprocess.Popen(
             [sys.executable, __file__, "--worker", str(tree)],
-            env=os.environ | {"PYTHONPATH": str(tree.resolve())},
+            env=os.environ | {"PYTHONPATH": str(tree.resolve())} | own,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
-        for name, tree in {"ours": Path(__file__).parent.parent, "other": other}.items()
+        for name, tree, own in [
+            ("ours", Path(__file__).parent.parent, setting),
+            ("other", other, {}),
+        ]
     }
     for worker in workers.values():
         assert worker.stdout.readline() == "ready\n"
+    for _ in range(busy):
+        atexit.register(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
     for work in works:
         seconds = {name: [] for name in workers}
-        for number in range(ROUNDS[work] * repeat):
+        for number in range(math.ceil(ROUNDS[work] * repeat)):
             for name in turn_order(workers, number):
                 time.sleep(0.1)  # for the other's threads to stop spinning
                 print(work, file=workers[name].stdin, flush=True)
@@ -77,11 +85,14 @@ def compare(other, works, repeat):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("other", type=Path)
 parser.add_argument("works", nargs="*", default=list(ROUNDS), help=", ".join(ROUNDS))
-parser.add_argument("--repeat", type=int, default=1, help="take this many times the rounds")
+parser.add_argument("--repeat", type=float, default=1, help="take this many times the rounds")
+parser.add_argument("--set", metavar="NAME=VALUE", help="a variable for our side alone")
+parser.add_argument("--busy", type=int, default=0, help="run beside this many busy processes")
 parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
 arguments = parser.parse_args()
 if arguments.worker:
     with tempfile.TemporaryDirectory() as scratch:
         work_for_the_parent(Path(scratch))
 else:
-    compare(arguments.other, arguments.works, arguments.repeat)
+    setting = dict([arguments.set.split("=", 1)] if arguments.set else [])
+    compare(arguments.other, arguments.works, arguments.repeat, setting, arguments.busy)
