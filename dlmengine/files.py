@@ -23,7 +23,10 @@ def reading(what: object) -> Iterator[None]:
     except (Error, MemoryError):
         raise
     except Exception as failure:
-        reason = (str(failure).strip() or type(failure).__name__).splitlines()[0]
+        # transformers 4 imports protobuf while it handles any failure of a tokenizer.
+        is_masked = isinstance(failure, ImportError) and "protobuf" in str(failure)
+        cause = (failure.__context__ if is_masked else None) or failure
+        reason = (str(cause).strip() or type(cause).__name__).splitlines()[0]
         raise LoadError(f"Cannot read {what}: {reason}") from failure
 
 

@@ -9,7 +9,7 @@ from dlmengine.backbones import Checkpoint, Spec
 from dlmengine.backbones.checkpoint import TOKENIZER_FILES
 from dlmengine.engine.recipe import Recipe
 from dlmengine.errors import LoadError
-from dlmengine.files import download_matching, reading
+from dlmengine.files import download_matching, read_json, reading
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +34,27 @@ def load_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Any:
 
     is_whole = (folder / "tokenizer.json").is_file()
     kind = getattr(transformers, "PreTrainedTokenizerFast" if is_whole else recipe.tokenizer_class)
-    with reading(f"the tokenizer in {folder}"):
-        return kind.from_pretrained(folder)
+    library = logging.getLogger("transformers.tokenization_utils_base")
+    library.addFilter(_is_not_about_the_class)
+    try:
+        with reading(f"the tokenizer in {folder}"):
+            return kind.from_pretrained(folder, **_for_transformers_4(folder))
+    finally:
+        library.removeFilter(_is_not_about_the_class)
+
+
+def _is_not_about_the_class(record: logging.LogRecord) -> bool:
+    """transformers 4 warns of any class but the checkpoint's own, which we avoid on purpose."""
+    return not record.getMessage().startswith("The tokenizer class you load")
+
+
+def _for_transformers_4(folder: Path) -> dict[str, Any]:
+    """Version 5 saves a list under a key where 4 expects a dict. Both read the older spelling."""
+    path = folder / "tokenizer_config.json"
+    extra = read_json(path).get("extra_special_tokens") if path.is_file() else None
+    if not isinstance(extra, list):
+        return {}
+    return {"extra_special_tokens": {}, "additional_special_tokens": extra}
 
 
 def name_special_tokens(tokenizer: Any, spec: Spec) -> None:
