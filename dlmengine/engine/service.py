@@ -1,0 +1,207 @@
+"""Many callers' requests on one worker: their limits, their rows, and waiting for them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from dlmengine.engine.core import Core
+from dlmengine.engine.following import Follower
+from dlmengine.engine.generation import Generation
+from dlmengine.engine.requests import Prompt, Request
+from dlmengine.engine.tasks import Call, Task
+from dlmengine.engine.worker import Worker, write_one_token
+from dlmengine.errors import Error, InputError, LoadError
+from dlmengine.limits import MAX_SEED
+from dlmengine.runtime import Room, Row
+from dlmengine.samplers.random import fresh_seed
+from dlmengine.sampling import REVEAL_RULES
+from dlmengine.steering.schedule import Schedule, Steer
+
+MOST_CHOICES = 128
+DEFAULT_CONTEXT = 4_096
+
+
+class BusyError(Error):
+    """The queue is full."""
+
+
+class Ask(NamedTuple):
+    """What the rows of one request share."""
+
+    steer: Steer
+    schedule: Schedule
+    seed: int
+    keywords: Mapping[str, Any]
+
+
+def seed_of(given: int | None) -> int:
+    """Clients send any 64-bit integer. A fresh seed is drawn here so that a reply can name it."""
+    return fresh_seed() if given is None else given % (MAX_SEED + 1)
+
+
+class Service:
+    """`defaults` are sampling keywords, for the requests that do not name them."""
+
+    def __init__(
+        self,
+        core: Core,
+        batch_size: int,
+        queue: int,
+        context: int | None = None,
+        batch_tokens: int | None = None,
+        defaults: Mapping[str, Any] = {},
+    ) -> None:
+        if core.codec.tokenizer is None:
+            raise LoadError(f"A server answers in text, and {core.identity.id} has no tokenizer.")
+        longest = core.model.spec.max_length
+        if context is not None and context > longest:
+            raise InputError(f"A context of {context} passes the model's limit of {longest}.")
+        self.core, self.defaults = core, dict(defaults)
+        self.sampling = core.call(keywords=defaults).sampling
+        self.context = context or min(longest, DEFAULT_CONTEXT, batch_tokens or longest)
+        tokens = batch_tokens or core.room(batch_size, 2 * self.context, None, True).tokens
+        if tokens < self.context:
+            raise InputError(f"A batch of {tokens} tokens cannot hold a context of {self.context}.")
+        self.places, self.taken = batch_size + queue, 0
+        self.most_choices = min(MOST_CHOICES, self.places)
+        self.worker = Worker(core, core.pack, Room(batch_size, tokens))
+
+    def __enter__(self) -> "Service":
+        write_one_token(self.core)  # so that a model that cannot run never looks ready
+        self.worker.start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.worker.close()
+
+    @contextmanager
+    def ticket(self, choices: int) -> Iterator["Ticket"]:
+        """Places for a request, taken before any work is spent on it. Leaving aborts its rows.
+
+        For the event loop's thread only.
+        """
+        if choices > self.most_choices:
+            raise InputError(
+                f"A request may ask for {self.most_choices} texts at most (its prompts times n), "
+                f"not {choices}."
+            )
+        if self.taken + choices > self.places:
+            raise BusyError(f"The queue is full, with {self.taken} texts in hand. Try again soon.")
+        ticket = Ticket(self.worker)
+        self.taken += choices
+        try:
+            yield ticket
+        finally:
+            self.taken -= choices
+            self.worker.abort(ticket.rows)
+
+    def rows(
+        self, prompts: Sequence[Prompt], n: int, ask: Ask, suffix: str | None = None
+    ) -> list[Generation]:
+        """`n` for each prompt, seeded as `generate` seeds that list. Bad input fails here."""
+        tasks: list[Task] = []
+        for prompt in prompts:
+            call = self._call(ask, self._unless_asked(ask, prompt, suffix))
+            request = self._gap(call, prompt, suffix) if suffix else Request(prompt)
+            tasks += [self._task(call, request, len(tasks) + k) for k in range(n)]
+        return [self.core.start(task) for task in tasks]
+
+    def conversation(self, turns: list[dict[str, str]], ask: Ask) -> Prompt:
+        """With `chat` off, the turns' text is continued, so chat clients can use any model."""
+        if not {**self.defaults, **ask.keywords}.get("chat", True):
+            return "\n".join(turn["content"] for turn in turns)
+        if not getattr(self.core.codec.tokenizer, "chat_template", None):
+            raise InputError(
+                "This model has no chat template. Send it a prompt or, to have it continue the "
+                'messages as plain text, send "chat": false or start the server with --no-chat.'
+            )
+        return turns
+
+    def as_text(self, prompt: str | list[int]) -> str:
+        return prompt if isinstance(prompt, str) else self.core.codec.text(prompt)
+
+    def _call(self, ask: Ask, fallbacks: Mapping[str, Any]) -> Call:
+        defaults = self.defaults
+        if any(rule in ask.keywords for rule in REVEAL_RULES):
+            defaults = {name: v for name, v in defaults.items() if name not in REVEAL_RULES}
+        keywords = {**fallbacks, **defaults, **ask.keywords}
+        call = self.core.call(ask.steer, ask.schedule, ask.seed, None, keywords)
+        most_steps = max(self.context, self.sampling.steps or 0)
+        if (call.sampling.steps or 0) > most_steps:
+            raise InputError(f"steps may be {most_steps} at most on this server.")
+        return call
+
+    def _check_size(self, task: Task) -> None:
+        if len(task.ids) > self.context:
+            raise InputError(
+                f"The prompt and its new text have {len(task.ids)} tokens, and this server's "
+                f"context is {self.context}."
+            )
+        if task.size > self.worker.room.tokens:
+            raise InputError(
+                f"guidance doubles this text to {task.size} tokens, and this server runs "
+                f"{self.worker.room.tokens} at once."
+            )
+
+    def _unless_asked(self, ask: Ask, prompt: Prompt, suffix: str | None) -> dict[str, bool]:
+        """A prompt is continued as it stands, and a [MASK] in it is the caller's own text."""
+        texts = [text for text in (prompt, suffix) if isinstance(text, str)]
+        has_gaps = any(map(self.core.codec.has_gaps, texts))
+        # With `gaps` on, special tokens count too, which a template applied by the client needs.
+        gaps = bool(texts) and not has_gaps
+        # An early stop gives the same text sooner, except in a prompt's own gaps.
+        fills_gaps = has_gaps and (self.defaults | dict(ask.keywords)).get("gaps", False)
+        is_chat = isinstance(prompt, list) and any(isinstance(turn, dict) for turn in prompt[:1])
+        return {"chat": is_chat, "gaps": gaps, "early_stop": not fills_gaps}
+
+    def _gap(self, call: Call, prompt: Prompt, suffix: str) -> Request:
+        codec, sampling = call.codec, call.sampling
+        if sampling.chat:
+            raise InputError("suffix is filled in plain text, so chat must be off.")
+        before = codec.encode(prompt, False, sampling.gaps).ids
+        after = codec.ids(suffix) if sampling.gaps else codec.plain_ids(suffix)
+        length = sampling.length
+        if "length" not in call.named:
+            left = self.context - len(before) - len(after) - len(codec.closing)
+            length = max(min(length, left), 1)
+        return Request(before + [codec.spec.mask_id] * length + after, length=0)
+
+    def _task(self, call: Call, request: Request, index: int) -> Task:
+        task = call.task(request, index)
+        left = self.context - task.given - len(call.codec.closing)
+        if len(task.ids) > self.context and left > 0 and "length" not in call.named:
+            task = call.task(Request(request.prompt, length=left), index)  # the default shrinks
+        self._check_size(task)
+        return task
+
+
+class Ticket:
+    """One request's way to the worker, from an event loop."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.rows: Sequence[Row] = ()
+
+    async def follow(self, followers: Sequence[Follower]) -> AsyncIterator[None]:
+        """Run their rows, and yield at each change of `progress`, the last included."""
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        by_row = {follower.row: follower for follower in followers}
+
+        def watch(row: Generation) -> None:
+            if row.error is not None or by_row[row].look():
+                loop.call_soon_threadsafe(changed.set)
+
+        self.rows, is_done = list(by_row), False
+        self.worker.add(self.rows, watch)
+        while not is_done:
+            await changed.wait()
+            changed.clear()
+            for row in self.rows:
+                row.check()
+            is_done = all(follower.progress.sample for follower in followers)
+            yield
+
+    async def finish(self, followers: Sequence[Follower]) -> None:
+        async for _ in self.follow(followers):
+            pass

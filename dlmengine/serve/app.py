@@ -1,0 +1,182 @@
+"""The routes, and the server that runs them."""
+
+import asyncio
+import base64
+import hashlib
+import logging
+import re
+import socket
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from importlib.resources import files
+from typing import Annotated, Any
+
+import uvicorn
+from fastapi import Depends, FastAPI, Response
+from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp
+
+from dlmengine import __version__
+from dlmengine.engine.following import Follower
+from dlmengine.engine.service import Ask, Service, Ticket, seed_of
+from dlmengine.errors import Error
+from dlmengine.serve.access import Access, url_of
+from dlmengine.serve.bodies import Body, Chat, Completion, Generating
+from dlmengine.serve.catalog import Catalog
+from dlmengine.serve.guard import Guard
+from dlmengine.serve.metrics import Metrics
+from dlmengine.serve.refusals import HANDLED, Refusal, as_refusal, refuse
+from dlmengine.serve.replies import DONE, ChatReply, CompletionReply, event
+from dlmengine.steering.spelling import schedule_field, steer_field
+
+logger = logging.getLogger(__name__)
+
+BACKLOG = 4_096
+# Longer than clients and load balancers keep a connection, so that it is they who close it.
+KEEP_ALIVE_SECONDS = 75
+UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+async def _until_answered() -> AsyncIterator[ExitStack]:
+    with ExitStack() as stack:
+        yield stack
+
+
+# It closes when the last byte is sent, or when the client hangs up.
+Held = Annotated[ExitStack, Depends(_until_answered)]
+
+
+class Routes:
+    """Their docstrings go into /openapi.json."""
+
+    def __init__(self, service: Service, name: str | None) -> None:
+        self.service, self.catalog, self.counts = service, Catalog(service, name), Metrics(service)
+
+    async def completions(self, body: Completion, held: Held) -> Response:
+        """Continue a prompt or, with `suffix`, fill a gap."""
+        ask, suffix = self._ask(body), body.suffix
+        return await self._answer(CompletionReply, body, ask, held, body.prompts, suffix, body.echo)
+
+    async def chat(self, body: Chat, held: Held) -> Response:
+        """Answer a conversation, in the model's chat template."""
+        ask = self._ask(body)
+        prompt = self.service.conversation([message.turn for message in body.messages], ask)
+        return await self._answer(ChatReply, body, ask, held, [prompt])
+
+    async def models(self) -> dict[str, Any]:
+        """The model, and one more for each pole."""
+        return {"object": "list", "data": self.catalog.cards()}
+
+    async def model(self, model: str) -> dict[str, Any]:
+        return self.catalog.card(model)
+
+    async def health(self) -> dict[str, str]:
+        """503 once the model no longer runs."""
+        self._check_health()
+        return {"status": "ok"}
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self.counts.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def playground(self) -> Response:
+        page = files(__package__).joinpath("playground.html").read_text("utf-8")
+        return HTMLResponse(page, headers={"Content-Security-Policy": _only_its_own(page)})
+
+    def _check_health(self) -> None:
+        if self.service.worker.is_broken:
+            raise Refusal(503, "The model no longer runs. See the server's log, and restart it.")
+
+    def _ask(self, body: Body) -> Ask:
+        self._check_health()
+        named, given = self.catalog.steering(body.model), steer_field(body.steer)
+        for pole in named.keys() & given.keys():
+            raise Refusal(400, f"Both model and steer name the pole {pole!r:.80}.", "steer")
+        return Ask(named | given, schedule_field(body.schedule), seed_of(body.seed), body.keywords)
+
+    async def _answer(
+        self,
+        kind: type[CompletionReply],
+        body: Generating,
+        ask: Ask,
+        held: ExitStack,
+        prompts: list[Any],
+        suffix: str | None = None,
+        echo: bool = False,
+    ) -> Response:
+        options, service = body.stream_options, self.service
+        ticket = held.enter_context(service.ticket(len(prompts) * body.n))
+        # A long prompt takes a while to tokenize, and /health must not wait for it.
+        rows = await asyncio.to_thread(service.rows, prompts, body.n, ask, suffix)
+        shows_canvas = body.stream and options.include_canvas
+        followers = [Follower(row, body.stream, shows_canvas) for row in rows]
+        echoes = [service.as_text(prompt) if echo else "" for prompt in prompts]
+        reply = kind(body.model or self.catalog.name, ask.seed, followers, body.n, echoes)
+        if body.stream:
+            events = self._events(ticket, reply, options.include_usage)
+            return StreamingResponse(events, headers=UNBUFFERED, media_type="text/event-stream")
+        await ticket.finish(followers)
+        whole = reply.whole()
+        self.counts.count(whole["usage"])
+        return JSONResponse(whole)
+
+    async def _events(
+        self, ticket: Ticket, reply: CompletionReply, with_usage: bool
+    ) -> AsyncIterator[str]:
+        no_usage = {"usage": None} if with_usage else {}
+        try:
+            async for _ in ticket.follow(reply.followers):
+                if events := "".join(event(chunk | no_usage) for chunk in reply.chunks()):
+                    yield events
+        except Error as failure:
+            yield event(as_refusal(failure).body) + DONE
+            return
+        self.counts.count(usage := reply.usage)
+        yield (event(reply.chunk([]) | {"usage": usage}) if with_usage else "") + DONE
+
+
+def _only_its_own(page: str) -> str:
+    """A policy under which the page runs its own script and style, and reaches only this server."""
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
+    for tag, content in re.findall(r"<(script|style)[^>]*>(.*?)</\1>", page, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()
+        rules.append(f"{tag}-src 'sha256-{digest}'")
+    return "; ".join(rules)
+
+
+def make_app(service: Service, access: Access, name: str | None = None) -> ASGIApp:
+    routes = Routes(service, name)
+    # FastAPI's own pages load their scripts from another site.
+    app = FastAPI(title="dlmengine", version=__version__, docs_url=None, redoc_url=None)
+    app.post("/v1/completions")(routes.completions)
+    app.post("/v1/chat/completions")(routes.chat)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{model:path}")(routes.model)
+    app.get("/health")(routes.health)
+    app.get("/metrics", response_class=Response)(routes.metrics)
+    app.get("/", include_in_schema=False)(routes.playground)
+    for failure in HANDLED:
+        app.add_exception_handler(failure, refuse)
+    return routes.counts.around(Guard(app, access))
+
+
+def make_server(app: ASGIApp) -> uvicorn.Server:
+    """It logs no request. On SIGTERM it takes no more, and finishes those in hand."""
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def run(service: Service, listener: socket.socket, access: Access, name: str | None) -> None:
+    server = make_server(make_app(service, access, name))
+    listener.listen(BACKLOG)
+    url, shown = url_of(listener), name or service.core.identity.id
+    logger.info("Serving %s at %s/v1, with a playground at %s", shown, url, url)
+    server.run([listener])

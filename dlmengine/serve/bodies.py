@@ -1,0 +1,197 @@
+"""What a request may hold: OpenAI's fields, and the engine's keywords beside them."""
+
+import json
+from types import NoneType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
+
+from dlmengine.errors import unknown
+from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED
+from dlmengine.sampling import FAST_HELP, Sampling
+from dlmengine.serve.refusals import Refusal
+
+MOST_WEIGHTS = 4_096
+
+# Fields of other servers that this one lacks, each with the values that ask for nothing.
+NEUTRAL: dict[str, list[Any]] = {
+    "best_of": [1],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "repetition_penalty": [1],
+    "min_p": [0],
+    "min_tokens": [0],
+    "logit_bias": [{}],
+    "logprobs": [False],  # 0 asks for those of the chosen tokens
+    "top_logprobs": [0],
+    "tools": [[]],
+    "tool_calls": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [False, True],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "annotations": [[]],
+    "include_obfuscation": [False],
+}
+# These only label a request, so any value is neutral.
+LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+MAY_BE_OFF = {n for n, f in Sampling.model_fields.items() if NoneType in get_args(f.annotation)}
+
+
+def _one_of(forms: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def check(value: Any, validated: Any) -> Any:
+        try:
+            return validated(value)
+        except ValidationError:
+            raise ValueError(f"It takes {forms}") from None
+
+    return WrapValidator(check)
+
+
+def _is_neutral(name: str, value: Any) -> bool:
+    alike = (each for each in NEUTRAL[name] if isinstance(each, bool) == isinstance(value, bool))
+    return value in alike
+
+
+class Strict(BaseModel):
+    """A null is a field left out. Nothing else is dropped in silence."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name in [name for name in given if name not in cls.model_fields and name not in LABELS]:
+            if name not in NEUTRAL:
+                raise Refusal(400, str(unknown("field", name[:80], cls.model_fields)), name[:80])
+            if not _is_neutral(name, given[name]):
+                neutral = " or ".join(map(json.dumps, NEUTRAL[name]))
+                message = f"This server lacks {name}. Leave it out, or send {neutral}."
+                raise Refusal(400, message, name, "unsupported_parameter")
+        is_off = [name for name in MAY_BE_OFF if given.get(name) == "off"]
+        is_off += ["top_k"] * (given.get("top_k") in (-1, 0))  # as vLLM and SGLang spell it
+        return given | dict.fromkeys(is_off)
+
+
+def _keyword_fields() -> dict[str, Any]:
+    """None of them has a default here: one that is left out takes the model's."""
+    fields = {}
+    for name, field in Sampling.model_fields.items():
+        kind: Any = Annotated[field.annotation, *field.metadata, Field()]
+        off = ' "off" turns it off.' if name in MAY_BE_OFF else ""
+        fields[name] = kind, Field(None, description=f"{field.description}{off}")
+    return fields
+
+
+if TYPE_CHECKING:
+    KeywordFields = Strict
+else:
+    KeywordFields = create_model("KeywordFields", __base__=Strict, **_keyword_fields())
+
+# A bound also makes pydantic refuse a string that is not valid Unicode.
+Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
+Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
+Weights = Text | Annotated[list[float], Field(max_length=MOST_WEIGHTS)]
+
+
+class Body(KeywordFields):
+    model: Text | None = Field(None, description="NAME, or NAME:sports=2,formal to steer.")
+    steer: Annotated[
+        Text | list[Text] | dict[Text, float | None] | None,
+        _one_of('"sports=2,formal", a list of poles, or {pole: strength}'),
+    ] = None
+    schedule: Annotated[
+        Weights | dict[Text, Weights],
+        _one_of(f"a name, a list of at most {MOST_WEIGHTS} weights, or {{pole: either}}"),
+    ] = "uniform"
+    seed: int | None = Field(None, ge=-MAX_SEED - 1, le=MAX_SEED)
+    stop: Annotated[Text | list[Text], _one_of("a string or a list of strings")] = ""
+    fast: bool = Field(False, description=FAST_HELP)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        given = self.model_dump(include=self.model_fields_set & {*Sampling.model_fields, "fast"})
+        if "stop" in given:  # some clients send "" for none
+            stops = [self.stop] if isinstance(self.stop, str) else self.stop
+            given["stop"] = [stop for stop in stops if stop]
+        return given
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    include_canvas: bool = Field(False, description="Send the canvas, masks and all, at each pass.")
+
+
+class Generating(Body):
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
+    n: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions(include_canvas=False)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        given = super().keywords
+        lengths = {self.max_tokens, self.max_completion_tokens, given.get("length")} - {None}
+        if len(lengths) > 1:
+            message = "max_tokens, max_completion_tokens and length are one setting: give one."
+            raise Refusal(400, message, "max_tokens")
+        return given | {"length": lengths.pop()} if lengths else given
+
+
+class Completion(Generating):
+    prompt: Annotated[
+        Text | list[int] | list[Text] | list[list[int]],
+        _one_of("text in valid Unicode, token ids, or a list of either"),
+    ] = ""
+    suffix: Text | None = Field(None, description="The text after a gap of max_tokens.")
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        if self.prompt == []:
+            raise Refusal(400, 'prompt is an empty list. For no prompt, send "".', "prompt")
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: Text
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[Text | list[TextPart], _one_of("text, or a list of parts of the type text")]
+    name: Text | None = None
+
+    @property
+    def turn(self) -> dict[str, str]:
+        """As chat templates know it."""
+        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
+        role = "system" if self.role == "developer" else self.role
+        named = {"name": self.name} if self.name else {}
+        return {"role": role, "content": "\n".join(parts)} | named
+
+
+class Chat(Generating):
+    messages: list[Message] = Field(min_length=1)

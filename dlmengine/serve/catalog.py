@@ -1,0 +1,50 @@
+"""The model's names: one for itself, and `NAME:POLES` for each way to steer it."""
+
+import time
+from typing import Any
+
+from dlmengine.engine.service import Service
+from dlmengine.serve.refusals import Refusal
+from dlmengine.steering.records import Pole
+from dlmengine.steering.schedule import recommended
+from dlmengine.steering.spelling import parse_steer
+
+
+class Catalog:
+    def __init__(self, service: Service, name: str | None) -> None:
+        core = service.core
+        self.service, self.name, self._created = service, name or core.identity.id, int(time.time())
+        self._poles = core.pack.poles if core.pack else []
+        short = core.identity.id.rpartition("/")[2]
+        self._names = [name] if name else [core.identity.id, short, core.recipe.name]
+
+    def steering(self, model: str | None) -> dict[str, float | None]:
+        """What a request's `model` asks for."""
+        if model is None:
+            return {}
+        for name in self._names:
+            if f"{model}:".startswith(f"{name}:"):
+                return parse_steer([model[len(name) + 1 :]])
+        message = f"There is no model {model!r:.80} here. This server has {self.name}."
+        raise Refusal(404, message, "model", "model_not_found")
+
+    def card(self, model: str) -> dict[str, Any]:
+        for pole in self.steering(model).keys() - self._poles:
+            raise Refusal(404, f"There is no pole {pole!r:.80} here.", "model", "model_not_found")
+        card = {"id": model, "object": "model", "created": self._created, "owned_by": "dlmengine"}
+        return card | {"max_model_len": self.service.context}
+
+    def cards(self) -> list[dict[str, Any]]:
+        """The first also has all that the playground needs."""
+        core, sampling = self.service.core, self.service.sampling
+        attributes = [
+            {"name": name, "poles": [_pole(pole) for pole in attribute.poles]}
+            for name, attribute in (core.pack.attributes if core.pack else {}).items()
+        ]
+        more = {"attributes": attributes, "fills_gaps": core.model.spec.has_mask}
+        first = self.card(self.name) | more | {"defaults": sampling.model_dump()}
+        return [first, *(self.card(f"{self.name}:{pole}") for pole in self._poles)]
+
+
+def _pole(pole: Pole) -> dict[str, Any]:
+    return {"name": pole.name, "recommended": recommended(pole, "uniform")}
