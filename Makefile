@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test install gpu-check dist-check
+.PHONY: demo test install gpu-check dist-check browser-check schema-check
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -25,6 +25,17 @@ gpu-check: install
 dist-check: install
 	PYTHON=$(PYTHON) bash python_tests/dist_check.sh
 
+# Needs chromium and chromedriver on the PATH. SCREENSHOT=FILE keeps a picture of the playground.
+browser-check: $(VENV)/.checks
+	$(BIN)/pytest python_tests/check_playground.py
+
+schema-check: $(VENV)/.checks
+	$(BIN)/pytest python_tests/check_schema.py
+
+$(VENV)/.checks: $(VENV)/.installed
+	$(BIN)/pip install -q "selenium>=4.25" "schemathesis>=4"
+	@touch $@
+
 install: $(VENV)/.installed
 
 $(BIN)/python:
@@ -35,5 +46,5 @@ $(VENV)/.installed: pyproject.toml setup.py $(shell find csrc -type f) | $(BIN)/
 	@echo "Installing into $(VENV) and compiling the extension: a few minutes, once."
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q "setuptools>=77" ninja pybind11
-	$(BIN)/pip install -q --no-build-isolation -e ".[fit,dev]"
+	$(BIN)/pip install -q --no-build-isolation -e ".[fit,serve,dev]"
 	@touch $@

@@ -12,11 +12,14 @@ from typing import Annotated
 import typer
 
 from dlmengine import __version__
-from dlmengine.cli import bench, doctor, fit, generate, info, report, sweep
+from dlmengine.cli import bench, doctor, fit, generate, info, report, serve, sweep
 from dlmengine.cli.output import printable
 from dlmengine.errors import Error
 
-FIT_LIBRARIES = ("scipy", "sklearn", "pyarrow", "matplotlib")
+EXTRAS = {
+    **dict.fromkeys(("scipy", "sklearn", "pyarrow", "matplotlib"), "fit"),
+    **dict.fromkeys(("fastapi", "starlette", "uvicorn", "prometheus_client"), "serve"),
+}
 SPINS = 3000
 
 app = typer.Typer(
@@ -28,6 +31,7 @@ app = typer.Typer(
 )
 for command in (
     generate.generate,
+    serve.serve,
     info.info,
     doctor.doctor,
     bench.bench,
@@ -78,9 +82,9 @@ def main() -> None:
     except Error as error:
         sys.exit(f"Error: {printable(str(error))}")
     except ModuleNotFoundError as missing:
-        if (missing.name or "").partition(".")[0] not in FIT_LIBRARIES:
+        if (extra := EXTRAS.get((missing.name or "").partition(".")[0])) is None:
             raise
-        sys.exit(f'Error: this needs {missing.name}. In the clone, run: pip install ".[fit]"')
+        sys.exit(f'Error: this needs {missing.name}. In the clone, run: pip install ".[{extra}]"')
     except OSError as failure:
         sys.exit(f"Error: {printable(str(failure))}")
     finally:
