@@ -1,4 +1,4 @@
-"""Rows of JSON Lines, CSV and TSV files, as people save them, read one at a time."""
+"""Rows of JSON Lines, CSV, TSV and Parquet files, as people save them, read one at a time."""
 
 import csv
 import json
@@ -11,13 +11,15 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
-from dlmengine.errors import InputError
+from dlmengine.errors import Error, InputError
+from dlmengine.files import reading
 
 logger = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 4_000_000
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CSV_SUFFIXES = (".csv", ".tsv")
+PARQUET_SUFFIX = ".parquet"
 HEADER_WITHIN = 50  # lines
 NO_DELIMITER = "\0"  # `read_lines` lets none through
 
@@ -36,8 +38,12 @@ def read_rows(
     The `required` and `optional` columns are found in any letter case, and keyed as given.
     """
     suffix = path.suffix.lower()
+    if suffix == PARQUET_SUFFIX:
+        return _parquet_rows(path, required, optional)
     if suffix not in JSON_SUFFIXES + CSV_SUFFIXES:
-        raise InputError(f"{path} must be named .jsonl, .csv or .tsv, to tell how to read it.")
+        raise InputError(
+            f"{path} must be named .jsonl, .csv, .tsv or .parquet, to tell how to read it."
+        )
     parse = json_rows if suffix in JSON_SUFFIXES else csv_rows
     return parse(read_lines(path, encoding), path, required, optional)
 
@@ -85,6 +91,26 @@ def json_rows(
             raise InputError(f"{where}: {line.strip():.40} is not a JSON object. Give one a line.")
         keys = _keys(list(row), required, optional, where)
         yield number, dict(zip(keys, row.values(), strict=True))
+
+
+def _parquet_rows(path: Path, required: Sequence[str], optional: Sequence[str]) -> Rows:
+    """Rows are numbered from 1."""
+    parquet = import_pyarrow().parquet
+    with reading(path), parquet.ParquetFile(path) as file:
+        titles = file.schema_arrow.names
+        keys = dict(zip(titles, _keys(titles, required, optional, str(path)), strict=True))
+        parts = file.iter_batches(1024)
+        for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
+            if any(value is not None for value in row.values()):
+                yield number, {keys[title]: value for title, value in row.items()}
+
+
+def import_pyarrow() -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise Error("Parquet files need pyarrow: pip install pyarrow") from None
+    return pyarrow
 
 
 @dataclass(frozen=True)

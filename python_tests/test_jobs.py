@@ -181,13 +181,31 @@ def test_other_settings_are_refused_until_overwrite(job, tiny_with_tokenizer):
         "--temperature 2": "temperature 0.8, not 2.0",
         "--no-gaps": "gaps True, not False",
         "--seed 2": "seed 1, not 2",
-        "-n 2": "n 1, not 2",
+        "--unique": "unique False, not True",
         "--overwrite --length 500": "the model's limit",
     }.items():
         assert message in job(flags).status
         assert files() == before
     assert job("-n 2 --overwrite").status == 0
     assert [row["index"] for row in written()] == list(range(24))
+
+
+def test_a_larger_n_adds_rows_and_leaves_the_others_alone(job):
+    Path("in.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "seed": 7}')
+    job("--input in.jsonl -n 2")
+    before = OUT.read_bytes()
+    for n in (3, 5):
+        rows = job(f"--input in.jsonl -n {n} --json").rows
+    assert OUT.read_bytes().startswith(before) and len({row["seed"] for row in rows}) == 10
+    assert [row["index"] for row in rows] == [0, 1, 4, 6, 7, 2, 3, 5, 8, 9]
+    assert [row["prompt"] for row in rows] == list("aaaaabbbbb")
+    at_once = job("--input in.jsonl -n 5 --json --output once.jsonl").rows
+    assert [row["text"] for row in rows[5:]] == [row["text"] for row in at_once[5:]]
+
+    whole = written()
+    OUT.write_bytes(before)
+    assert "n 5, not 4" in job("--input in.jsonl -n 4").status
+    assert job("--input in.jsonl -n 5").status == 0 and written() == whole
 
 
 def test_deleting_the_output_starts_afresh(job):

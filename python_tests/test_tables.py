@@ -95,7 +95,7 @@ def test_another_encoding_must_be_named(read, encoding):
         ("bad.csv", "text,label\n" + "a" * 200_000 + ",1", "line 2: .* passes 131,072 characters"),
         ("bad.jsonl", "a" * (MAX_ROW_CHARACTERS + 1), "line 1: a row may have 4,000,000"),
         ("bad.csv", "text,label\n" + '"a\n",' * 1_000_000, "line 2: a row may have 4,000,000"),
-        ("bad.xlsx", CSV, "must be named .jsonl, .csv or .tsv"),
+        ("bad.xlsx", CSV, "must be named .jsonl, .csv, .tsv or .parquet"),
     ],
     ids=lambda value: value[:24],
 )

@@ -1,35 +1,43 @@
 """A job: its rows, on their way through the scheduler to a file or to the caller."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from typing import Any
 
 from dlmengine.engine import Engine, Request, Sample
 from dlmengine.engine.generation import Generation
-from dlmengine.engine.tasks import Call
+from dlmengine.engine.tasks import Call, Task
+from dlmengine.engine.verify import Demand, Outcome, Verifier
 from dlmengine.errors import InputError
 from dlmengine.jobs.inputs import Inputs
+from dlmengine.jobs.layout import Layout
 from dlmengine.jobs.ledger import Ledger, Tally
 from dlmengine.jobs.ranks import Rank
 from dlmengine.jobs.settings import Settings
+from dlmengine.jobs.summary import Summary
+from dlmengine.jobs.unique import TURN_ROWS, WrittenTexts
+from dlmengine.judges.text import Texts
 from dlmengine.progress import progress
 from dlmengine.samplers.random import row_seed
-from dlmengine.steering.schedule import named_strengths
+from dlmengine.steering.schedule import Steer, named_strengths
 
 logger = logging.getLogger(__name__)
 
 MAX_ROWS = 100_000_000  # a job holds one byte for each
+SECONDS_BETWEEN_LOOKS = 0.05
 
 OutputRow = dict[str, Any]
 Watch = Callable[[Sequence[Sample]], None]
 
 
 class Job:
-    """Row `p * n + k` is the k-th sample of prompt p. Making a job checks every row.
+    """Making a job checks every row, and loads the judges that they need.
 
-    `watch` is shown the running rows after each pass, in place of a progress bar.
+    `watch` is shown the running rows after each pass, in place of a progress bar. `rewrite` is the
+    share that a rewriting call changes, for the record.
     """
 
     def __init__(
@@ -40,73 +48,113 @@ class Job:
         n: int = 1,
         batch_size: int | None = None,
         watch: Watch | None = None,
+        demand: Demand | None = None,
+        rewrite: float | None = None,
     ) -> None:
         self.core, self.call, self.inputs, self.n, self.watch = engine.core, call, inputs, n, watch
+        self.demand, self.rewrite = demand or Demand(), rewrite
+        self.verifier = Verifier(self.core, call, self.demand)
         self.total, longest = count_rows(inputs, n), 0
         call.task(Request([], length=1), 0)  # a fault of the whole call is not laid to a row
         with progress("Checking", inputs.count, "prompts") as advance:
             for entry in inputs:
                 with inputs.naming(entry.line):
-                    longest = max(longest, call.task(entry.request, 0).size)
+                    task = call.task(entry.request, 0)
+                    self.verifier.check(task)
+                longest = max(longest, task.size)
                 advance(1)
         self.room = self.core.room(self.total, longest, batch_size, bool(call.sampling.cache))
 
     def emit(self, show: Callable[[OutputRow], None]) -> None:
         """Show the rows in order, each as soon as those before it are ready."""
         tally, ready, due = Tally(bytearray(self.total)), dict[int, OutputRow](), 0
+        pending = self._pending(self.call, Layout(self.inputs.count, [self.n]), lambda index: True)
+        summary, steerings = Summary(), self._steerings()
         with self._progress(Rank(), self.total, 0) as advance:
-            for rows in self._finished(self.call, lambda index: True):
+            for rows in self._finished(pending, Texts()):
                 ready.update((row["index"], row) for row in rows)
                 while due in ready:
                     tally.add(ready[due])
+                    if self.demand:
+                        summary.add(next(steerings), ready[due])
                     show(ready.pop(due))
                     due += 1
                 advance(len(rows))
+        _report(summary)
         tally.raise_failures()
 
     def write(self, ledger: Ledger, show: Callable[[OutputRow], None] | None = None) -> None:
         """Append this rank's missing rows. Once the output is whole, show all of it in order,
         and raise an error if rows failed."""
-        rank = ledger.rank
-        call = replace(self.call, seed=ledger.begin(self._settings()))
+        rank, settings = ledger.rank, ledger.begin(self._settings())
+        call, layout = replace(self.call, seed=settings.seed), settings.layout
         done = ledger.tally(self.total).done
         if 1 in done and rank.number == 0:
-            logger.info("%s has %d of %d rows already.", ledger.path, done.count(1), self.total)
+            logger.info("%s has %d of %d rows already.", ledger.output, done.count(1), self.total)
+
+        def owns(index: int) -> bool:
+            return rank.owns(index // TURN_ROWS if self.demand.unique else index)
 
         def is_wanted(index: int) -> bool:
-            return not done[index] and rank.owns(index)
+            return not done[index] and owns(index)
 
-        share = sum(map(rank.owns, range(self.total)))
+        texts = WrittenTexts(ledger, self.total, owns) if self.demand.unique else Texts()
+        share = sum(map(owns, range(self.total)))
         with self._progress(rank, share, share - sum(map(is_wanted, range(self.total)))) as advance:
-            for rows in self._finished(call, is_wanted):
+            for rows in self._finished(self._pending(call, layout, is_wanted), texts):
                 ledger.append(rows)
                 advance(len(rows))
 
         tally = ledger.tally(self.total)
-        if 0 in tally.done and rank.count > 1:
+        if 0 in tally.done:
+            if rank.count == 1:
+                raise InputError(f"{ledger.path} lost rows as the job ran. {ledger.how_to_resume}")
             # Failures are for the last rank to report: torchrun ends all when one exits non-zero.
-            logger.info("Rank %d has written its share of %s.", rank.number, ledger.path)
+            logger.info("Rank %d has written its share of %s.", rank.number, ledger.output)
             return
-        logger.info("%s has %d of %d rows.", ledger.path, tally.done.count(1), self.total)
-        if show is not None:
-            for row in ledger.rows(self.total):
-                show(row)
+        ledger.finish(layout)
+        logger.info("%s has all %d rows.", ledger.output, self.total)
+        summary = Summary()
+        if show is not None or self.demand:
+            for steer, row in zip(self._steerings(), ledger.rows(layout), strict=True):
+                if self.demand:
+                    summary.add(steer, row)
+                if show is not None:
+                    show(row)
+        _report(summary)
         tally.raise_failures()
 
-    def _finished(self, call: Call, is_wanted: Callable[[int], bool]) -> Iterator[list[OutputRow]]:
-        for rows in self.core.passes(call.pack, self._pending(call, is_wanted), self.room):
+    def _finished(
+        self, pending: Iterable[tuple[int, Request, Task, Any]], texts: Texts
+    ) -> Iterator[list[OutputRow]]:
+        def watch(rows: Sequence[Generation]) -> None:
             if self.watch is not None:
                 self.watch([row.sample() for row in rows])
-            if done := [_output_row(row) for row in rows if row.is_done]:
-                yield sorted(done, key=lambda row: row["index"])
 
-    def _pending(self, call: Call, is_wanted: Callable[[int], bool]) -> Iterator[Generation]:
-        for place, (_, request, meta) in enumerate(self.inputs):
-            for index in filter(is_wanted, range(place * self.n, (place + 1) * self.n)):
-                own = request
-                if request.seed is not None and index % self.n:  # or all n would be alike
-                    own = replace(request, seed=row_seed(request.seed, index % self.n))
-                yield self.core.start(call.task(own, index), (index, meta))
+        for outcomes in self.verifier.run(pending, self.room, texts, watch):
+            if outcomes:
+                yield list(map(_output_row, outcomes))
+            else:  # it is another rank's turn
+                time.sleep(SECONDS_BETWEEN_LOOKS)
+
+    def _pending(
+        self, call: Call, layout: Layout, is_wanted: Callable[[int], bool]
+    ) -> Iterator[tuple[int, Request, Task, Any]]:
+        """In the order of their indices."""
+        for samples in layout.rounds:
+            for place, (_, request, meta) in enumerate(self.inputs):
+                for k, index in zip(samples, layout.indices(place, samples), strict=True):
+                    if not is_wanted(index):
+                        continue
+                    own = request
+                    if request.seed is not None and k:  # or all n would be alike
+                        own = replace(request, seed=row_seed(request.seed, k))
+                    yield index, own, call.task(own, index), meta
+
+    def _steerings(self) -> Iterator[Steer]:
+        """What each row asks for, in the input's order."""
+        for _, request, _ in self.inputs:
+            yield from [self.call.steer if request.steer is None else request.steer] * self.n
 
     def _progress(
         self, rank: Rank, total: int, done: int
@@ -117,7 +165,7 @@ class Job:
         return progress(title, total, "rows", done, bar=rank.count == 1)
 
     def _settings(self) -> Settings:
-        call = self.call
+        call, demand = self.call, self.demand
         return Settings(
             input=self.inputs.digest,
             prompts=self.inputs.count,
@@ -131,6 +179,11 @@ class Job:
             length_given="length" in call.named,
             chat_given="chat" in call.named,
             seed=call.seed,
+            verify=demand.verify,
+            tries=demand.most_tries,
+            judges=self.verifier.jury.names,
+            unique=demand.unique,
+            rewrite=self.rewrite,
         )
 
 
@@ -140,11 +193,17 @@ def count_rows(inputs: Inputs, n: int) -> int:
     return inputs.count * n
 
 
-def _output_row(row: Generation) -> OutputRow:
-    (index, meta), sample = row.key, row.sample()
-    output = {"index": index} | {f.name: getattr(sample, f.name) for f in fields(sample)}
-    if meta:
-        output["meta"] = meta
-    if row.error is not None:
-        output |= dict.fromkeys(("text", "tokens", "completion")) | {"error": str(row.error)}
+def _report(summary: Summary) -> None:
+    for line in summary.lines():
+        logger.info("%s", line)
+
+
+def _output_row(outcome: Outcome) -> OutputRow:
+    sample = outcome.sample
+    output = {"index": outcome.index} | {f.name: getattr(sample, f.name) for f in fields(sample)}
+    output |= dict.fromkeys(outcome.marks, True)
+    if outcome.extra:
+        output["meta"] = outcome.extra
+    if outcome.error is not None:
+        output |= dict.fromkeys(("text", "tokens", "completion")) | {"error": str(outcome.error)}
     return output

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from dlmengine.errors import check_format, validate
 from dlmengine.files import read_json, write_json
+from dlmengine.jobs.layout import Layout
 from dlmengine.sampling import Sampling
 from dlmengine.steering.records import ModelIdentity, Record
 
@@ -18,6 +19,7 @@ class Settings(Record):
     input: str  # a digest of the rows
     prompts: int
     n: int
+    earlier_n: list[int] = Field(default_factory=list)  # before each top-up
     model: ModelIdentity
     loading: dict[str, Any] = Field(default_factory=dict)  # as `Core.loading`
     pack: str | None  # a digest
@@ -28,6 +30,16 @@ class Settings(Record):
     length_given: bool
     chat_given: bool
     seed: int | None  # None until the job has drawn one
+    verify: float | None = None
+    tries: int = 1
+    judges: dict[str, str] = Field(default_factory=dict)  # by pole
+    unique: bool = False
+    rewrite: float | None = None  # the share of each text, in a job that rewrites
+    tables: list[str] = Field(default_factory=list)  # digests of the last two that were written
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.prompts, [*self.earlier_n, self.n])
 
     @classmethod
     def load(cls, path: Path) -> "Settings":
@@ -39,7 +51,7 @@ class Settings(Record):
         write_json(path, self.model_dump(mode="json"))
 
     def changes_from(self, stored: "Settings") -> list[str]:
-        """In words. A rerun that gives no seed takes the stored one."""
+        """In words. A rerun that gives no seed takes the stored one, and `n` may grow."""
         changes = [
             f"another {name}"
             for name, same in (
@@ -52,6 +64,7 @@ class Settings(Record):
         old, new = stored.comparable(), self.comparable()
         if self.seed is None:
             new["seed"] = old["seed"]
+        new["n"] = min(self.n, stored.n)
         differing = [name for name in old | new if old.get(name) != new.get(name)]
         changes += [f"{n} {old.get(n)!r:.80}, not {new.get(n)!r:.80}" for n in differing]
         for name, was, now in (
@@ -66,5 +79,6 @@ class Settings(Record):
         """Every setting by name. A keyword that is newer than the record had its default."""
         defaults = Sampling(sampler="confidence", length=0).model_dump(mode="json")
         apart = {"format", "input", "prompts", "model", "pack", "length_given", "chat_given"}
+        apart |= {"earlier_n", "tables"}
         own = self.model_dump(mode="json", exclude=apart)
         return defaults | own.pop("sampling") | own.pop("loading") | own

@@ -1,6 +1,8 @@
 """A stock transformers model, loaded to score text."""
 
+import threading
 from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,9 @@ TUNED_FAMILIES = ("bart", "bert", "distilbert", "gpt2", "roberta")
 
 
 class HubModel:
+    # On a CPU, a text that is never padded gets the same score to the last bit in any batch.
+    unpadded = True
+
     def __init__(
         self, name: str, kind: str, device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
@@ -33,6 +38,7 @@ class HubModel:
             if was_on:
                 bars.enable_progress_bar()
         self.name, self.model, self.device = name, model.to(device), device
+        self._lock = threading.Lock()
         model.config.use_cache = False
         if model.config.model_type not in TUNED_FAMILIES:
             return
@@ -47,18 +53,27 @@ class HubModel:
         self, texts: Sequence[str], most_tokens: int, second: str | None = None
     ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
         """Indices into `texts`, with the model's right-padded inputs. `second` follows each."""
-        encoded = self.tokenizer(
-            list(texts),
-            None if second is None else [second] * len(texts),
-            truncation=True,
-            max_length=min(most_tokens, self.tokenizer.model_max_length),
-            return_attention_mask=True,
-        )
+        with self._lock:  # a call stores its truncation in the tokenizer
+            encoded = self.tokenizer(
+                list(texts),
+                None if second is None else [second] * len(texts),
+                truncation=True,
+                max_length=min(most_tokens, self.tokenizer.model_max_length),
+                return_attention_mask=True,
+            )
         lengths = [len(row) for row in encoded["input_ids"]]
-        for chosen in like_lengths(lengths, TOKENS_AT_ONCE):
+        exact = self.unpadded and self.device.type == "cpu"
+        for chosen in _equal_lengths(lengths) if exact else like_lengths(lengths, TOKENS_AT_ONCE):
             width, inputs = lengths[chosen[0]], {}
             for name, rows in encoded.items():
                 pad = (self.tokenizer.pad_token_id or 0) if name == "input_ids" else 0
                 padded = [rows[i] + [pad] * (width - lengths[i]) for i in chosen]
                 inputs[name] = torch.tensor(padded, device=self.device)
             yield chosen, inputs
+
+
+def _equal_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
+    length_of = lengths.__getitem__
+    for length, same in groupby(sorted(range(len(lengths)), key=length_of), length_of):
+        while chosen := list(islice(same, max(TOKENS_AT_ONCE // max(length, 1), 1))):
+            yield chosen

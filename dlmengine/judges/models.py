@@ -1,7 +1,7 @@
 """The models that score text: attribute judges, and GPT-2 for perplexity."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,9 @@ class Classifier(HubModel):
 
     @torch.no_grad()
     def logits(self, texts: Sequence[str], hypothesis: str | None = None) -> Tensor:
-        found = torch.empty(len(texts), len(self.names))
+        found = torch.empty(len(texts), len(self.names), dtype=torch.float64)
         for chosen, inputs in self.batches(texts, 512, hypothesis):
-            found[chosen] = self.model(**inputs).logits.float().cpu()
+            found[chosen] = self.model(**inputs).logits.cpu().double()
         return found
 
     def entails(self, texts: Sequence[str], label: str) -> Tensor:
@@ -66,6 +66,12 @@ class Classifier(HubModel):
         yes = self.classes["entailment"]
         no = self.classes.get("contradiction", int(yes == 0))
         return (logits[:, yes] - logits[:, no]).sigmoid()
+
+
+@lru_cache(maxsize=3)
+def _shared(kind: Any, name: str, device: torch.device) -> Any:
+    """Poles share a model, and a program that verifies in a loop loads it once."""
+    return kind(name, device)
 
 
 class Judge:
@@ -81,11 +87,11 @@ class Judge:
 
     @cached_property
     def _embedder(self) -> Embedder:
-        return Embedder(self.spec.model, self.device)
+        return _shared(Embedder, self.spec.model, self.device)
 
     @cached_property
     def _classifier(self) -> Classifier:
-        return Classifier(self.spec.model, self.device)
+        return _shared(Classifier, self.spec.model, self.device)
 
     @cached_property
     def columns(self) -> dict[str, int]:
@@ -100,11 +106,17 @@ class Judge:
             if not self._classifier.is_zero_shot or label.casefold() in self._classifier.classes
         }
 
+    def load(self) -> None:
+        """Fail now, not at the first text, if the model or a label is missing."""
+        if self.columns and self.head is not None:
+            _ = self._embedder
+
     def __call__(self, texts: Sequence[str]) -> dict[str, list[float]]:
         found = {}
         if self.columns:
             if self.head is not None:
-                logits = F.linear(self._embedder(texts), self.head[:, :-1], self.head[:, -1])
+                head = self.head.double()  # or its rounding would depend on the batch
+                logits = F.linear(self._embedder(texts).double(), head[:, :-1], head[:, -1])
             else:
                 logits = self._classifier.logits(texts)
             found = {pole: logits.softmax(1)[:, i] for pole, i in self.columns.items()}
@@ -132,6 +144,8 @@ def train_head(embeddings: Tensor, labels: Sequence[int]) -> tuple[Tensor, float
 
 
 class Perplexity(HubModel):
+    unpadded = False
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(PERPLEXITY_MODEL, "AutoModelForCausalLM", device)
 
