@@ -17,6 +17,7 @@ import torch
 from support import DATA, random_pack
 from test_cli import run
 from test_jobs import OUT, written
+from test_verify import write_classifier
 
 from dlmengine import Engine
 from dlmengine.jobs import Rank, ledger, ranks
@@ -37,8 +38,8 @@ def folder(tmp_path, monkeypatch):
 
 
 @contextmanager
-def started(*launcher, **options):
-    command = [sys.executable, *launcher, "-m", "dlmengine", *JOB]
+def started(*launcher, flags=(), **options):
+    command = [sys.executable, *launcher, "-m", "dlmengine", *JOB, *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             yield process
@@ -49,13 +50,13 @@ def started(*launcher, **options):
                         each.kill()
 
 
-def lines():
-    return OUT.read_bytes().count(b"\n") if OUT.exists() else 0
+def lines(path=OUT):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-def wait_for_rows(process, count):
+def wait_for_rows(process, count, path=OUT):
     deadline = time.monotonic() + PATIENCE
-    while lines() < count:
+    while lines(path) < count:
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.002)
@@ -73,6 +74,7 @@ def as_rank(monkeypatch, number, count):
         monkeypatch.setenv(name, str(value))
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_full_disk_then_ctrl_c_then_kill_9():
     def fill_at_2000_bytes():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
@@ -104,7 +106,7 @@ def test_a_job_survives_a_full_disk_then_ctrl_c_then_kill_9():
     assert_as_if_unbroken()
 
 
-def test_torchrun_resumes_after_one_of_two_ranks_is_killed():
+def torchrun_with_a_rank_killed(path, flags=()):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -112,15 +114,34 @@ def test_torchrun_resumes_after_one_of_two_ranks_is_killed():
         "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 "
         f"--master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
     )
-    with started(*torchrun.split()) as process:
-        wait_for_rows(process, 10)
+    with started(*torchrun.split(), flags=flags) as process:
+        wait_for_rows(process, 10, path)
         workers = {w.environ().get("RANK"): w for w in psutil.Process(process.pid).children()}
         os.kill(workers["1"].pid, signal.SIGKILL)
-        assert lines() < len(PROMPTS)
+        assert lines(path) < len(PROMPTS)
         said = process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 0, said
     assert "rows already" in said
+
+
+@pytest.mark.slow
+def test_torchrun_resumes_after_one_of_two_ranks_is_killed():
+    torchrun_with_a_rank_killed(OUT)
     assert_as_if_unbroken()
+
+
+@pytest.mark.slow
+def test_so_does_a_verified_table_of_unique_rows(tiny_with_tokenizer, tmp_path):
+    model = tiny_with_tokenizer["mdlm"]
+    judge = write_classifier(tmp_path / "judge", model, ["positive", "negative"])
+    random_pack().save("pack.safetensors")
+    flags = ["--model", model, "--pack", "pack.safetensors", "--steer", "negative", "--seed", 1]
+    flags += ["--verify", 0.6, "--judge", judge, "--unique", "--length", 1, "--steps", 1]
+    flags += ["--top-k", 3]
+    torchrun_with_a_rank_killed(Path("out.csv.rows.jsonl"), [*flags, "--output", "out.csv"])
+    rows = run(*JOB, *flags, "--output", "whole.csv", "--batch-size", 32, "--json").rows
+    assert any("duplicate" in row for row in rows) and {row["tries"] for row in rows} > {1, 2}
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
 
 
 def test_the_number_of_ranks_may_change_and_a_rank_mends_a_torn_line(monkeypatch):

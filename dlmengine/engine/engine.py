@@ -15,8 +15,10 @@ from dlmengine.engine.recipe import load_recipe, locate
 from dlmengine.engine.requests import Prompt, Request, Sample
 from dlmengine.engine.tasks import Task, as_requests
 from dlmengine.engine.tokenizer import is_chat_tuned, load_tokenizer, name_special_tokens
+from dlmengine.engine.verify import Demand, Verifier
 from dlmengine.errors import InputError, NumericError
 from dlmengine.files import PathLike
+from dlmengine.judges.jury import Judges
 from dlmengine.limits import MAX_BATCH_SIZE, whole_number
 from dlmengine.sampling import Keywords
 from dlmengine.steering import Pack
@@ -117,18 +119,26 @@ class Engine:
         seed: int | None = None,
         pack: PathLike | Pack | None = None,
         batch_size: int | None = None,
+        verify: float | None = None,
+        tries: int | None = None,
+        judge: Judges = None,
         **sampling: Unpack[Keywords],
     ) -> list[Sample]:
-        """Return one sample for each prompt, in order. docs/generating.md has the keywords."""
+        """Return one sample for each prompt, in order. docs/generating.md has the keywords.
+
+        With `verify`, a row is made again until its poles' judges give it that confidence, up to
+        `tries` times: see docs/verifying.md.
+        """
         if batch_size is not None:
             batch_size = whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         call = self.core.call(steer, schedule, seed, pack, sampling)
-        tasks = [call.task(request, i) for i, request in enumerate(as_requests(prompts))]
-        samples: list[Any] = [None] * len(tasks)
+        verifier = Verifier(self.core, call, Demand(verify, tries, judge))
+        requests = as_requests(prompts)
+        samples: list[Any] = [None] * len(requests)
         failure = None
-        for row in self.core.finished(call.pack, tasks, batch_size):
+        for row in verifier.outcomes(requests, batch_size):
             if row.error is None:
-                samples[row.key] = row.sample()
+                samples[row.index] = row.sample
             failure = failure or row.error
         if isinstance(failure, NumericError):
             failure.samples = samples
