@@ -14,7 +14,7 @@ from fit_support import SMALL, corpus_rows, small_settings, write_rows
 from support import DATA, MODELS
 from typer.testing import CliRunner
 
-from dlmengine import Error, Pack
+from dlmengine import Engine, Error, Pack
 from dlmengine.cli import app
 from dlmengine.evaluate.store import locked
 from dlmengine.evaluate.sweep import METHODS, instruction, load_table, sweep, sweep_settings
@@ -227,3 +227,10 @@ def test_the_sweep_command_prints_the_table_and_its_judges(fitted):
 def test_instructions_are_those_of_table_23():
     assert instruction(["informal", "sports"]) == "Write about sports informally: "
     assert instruction(["sports", "positive"]) == "Write in positive sentiment about sports: "
+
+
+def test_a_fit_reads_rounded_weights_and_says_so(tiny_with_tokenizer, corpus, tmp_path):
+    engine = Engine.load(tiny_with_tokenizer["llada"], device="cpu", weights="int8")
+    pack = fit(engine, small_settings(engine, corpus, avoid_words=["zz"]), tmp_path)
+    assert pack.made[0]["dtype"] == "float32 with int8 weights"
+    assert Run.open(tmp_path).load_engine(device="cpu").pack.poles == ["early", "late"]

@@ -34,7 +34,7 @@ def peak(work, *arguments):
 
 
 @pytest.mark.parametrize("family", SIXTEENTH)
-def test_the_recipes_fit_24_gb_and_not_16(family, monkeypatch):
+def test_the_recipes_fit_24_gb_and_16_only_in_int8(family, monkeypatch):
     recipe = load_recipe(family)
     outline, manifest = dry_run(recipe.config)
     settings, weights = fit_settings(recipe, outline.spec, {}, False), 2 * manifest.parameters
@@ -44,6 +44,7 @@ def test_the_recipes_fit_24_gb_and_not_16(family, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda device: 16 * 2**30)
     with pytest.raises(Error, match=r"needs about 2\d\.\d GB.*has 17.2 GB free"):
         budget.check(weights)
+    budget.check(manifest.bytes(torch.bfloat16, "int8"))
     monkeypatch.setattr(memory, "free_memory", lambda device: 40 * 2**30 - weights)
     assert budget.together() == 4
 

@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fit_support import corpus_rows, small_settings, write_rows
+from support import DATA
 from typer.testing import CliRunner
 
 from dlmengine import Engine, Error
 from dlmengine.cli import app
 from dlmengine.fit import memory, pipeline
+from dlmengine.fit.dictionaries import given_saes
 from dlmengine.fit.run import Run
 
 
@@ -38,6 +40,13 @@ def test_a_fit_is_refused_before_the_model_loads(command, monkeypatch, rows, fre
     monkeypatch.setattr(memory, "free_memory", lambda device: free)
     with pytest.raises(Error, match=message):
         command(rows)
+
+
+def test_an_sae_on_another_layer_than_its_own_is_reported_at_once(tiny_engine, caplog):
+    source = DATA / "sae" / "saelens_topk"
+    assert list(given_saes(tiny_engine("llada"), [f"1={source}"])) == [1] and not caplog.text
+    assert list(given_saes(tiny_engine("llada"), [f"2={source}"])) == [2]
+    assert "output of layer 1, by its files, and is put on layer 2" in caplog.text
 
 
 def interrupt(*_):
@@ -78,6 +87,16 @@ def test_work_begun_in_another_dtype_waits_and_is_not_mixed_in(stage, caplog):
     assert stage("float32") == ["float32"] * 3
     assert stage("bfloat16") == ["float32"] * 3
     assert "saes was made in float32" in caplog.text
+
+
+def test_other_weights_count_as_another_dtype(stage, tiny_engine, monkeypatch, caplog):
+    with pytest.raises(KeyboardInterrupt):
+        stage("float32", is_cut_short=True)
+    monkeypatch.setattr(tiny_engine("llada").core, "loading", {"weights": "int8"})
+    assert stage("float32") == ["float32"]
+    monkeypatch.setattr(tiny_engine("llada").core, "loading", {"mask_id": 5})
+    with pytest.raises(Error, match="loaded its model with the defaults"):
+        stage("float32")
 
 
 def test_work_begun_by_an_earlier_method_is_kept_apart(stage, tmp_path, caplog):

@@ -18,7 +18,9 @@ Text = str | None
 logger = logging.getLogger(__name__)
 
 
+@options.with_loading_flags
 def fit(
+    loading: dict[str, Any],
     out: Annotated[Path, Option(help="The run folder. Running again resumes.")],
     corpus: Annotated[
         Text, Option(help="Labelled JSON Lines, CSV or Parquet, or hf://datasets/OWNER/NAME/PATH.")
@@ -32,8 +34,6 @@ def fit(
         Text,
         Option(help="A hub classifier, as ID or ID:LABEL_A,LABEL_B. Default: a head trained here."),
     ] = None,
-    model: options.Model = None,
-    revision: options.Revision = None,
     quick: Annotated[bool, Option("--quick", help="Small sizes, for minutes on a CPU.")] = False,
     layers: Annotated[Text, Option(help="Such as 5,6,7, or auto to choose by probing.")] = None,
     sae: Annotated[
@@ -47,8 +47,6 @@ def fit(
         Path | None, Option(help="A TOML file of settings that replace the recipe's.")
     ] = None,
     encoding: options.Encoding = "utf-8",
-    device: options.Device = None,
-    dtype: options.Dtype = None,
 ) -> None:
     """Make a pack from labelled text. Without --corpus, it uses the recipe's data sets."""
     changes: dict[str, Any] = {}
@@ -76,8 +74,8 @@ def fit(
     from dlmengine.fit import pipeline
     from dlmengine.fit.preflight import checked_settings
 
-    settings = checked_settings(model, revision, device, dtype, changes, quick)
-    engine = Engine.load(model, device=device, dtype=dtype, revision=revision)
+    settings = checked_settings(loading, changes, quick)
+    engine = Engine.load(**loading)
     try:
         pack = pipeline.fit(engine, settings, out)
     except KeyboardInterrupt:
@@ -93,13 +91,13 @@ def fit(
             for schedule, found in pole.calibration.items()
         ],
     )
-    flags_to_try = ["--model", model] * bool(model) + [
-        "--pack",
-        pack.name,
-        "--steer",
-        pack.poles[0],
-    ]
-    say(f'\nTry it: dlmengine generate "I think this is" {shlex.join(map(str, flags_to_try))}')
+    given = loading | {"pack": pack.name, "steer": pack.poles[0]}
+    typed = [word for name, value in given.items() for word in (_flag(name), str(value))]
+    say(f'\nTry it: dlmengine generate "I think this is" {shlex.join(typed)}')
+
+
+def _flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
 
 
 def _listed(text: str) -> list[str]:

@@ -14,14 +14,15 @@ if TYPE_CHECKING:
 Text = str | None
 
 
+@options.with_loading_flags
 def sweep(
+    loading: dict[str, Any],
     source: Annotated[
         Text, Argument(help="A run folder or a pack. Default: the model's own pack.")
     ] = None,
     out: Annotated[
         Path | None, Option(help="Where the samples are kept. Default: RUN/sweep, or ./sweep.")
     ] = None,
-    model: options.Model = None,
     methods: Annotated[
         Text, Option(help="Such as uniform,adaptive+e,contrastive. Default: all that the pack has.")
     ] = None,
@@ -37,8 +38,6 @@ def sweep(
     least_distinct: Annotated[
         float, Option(help="The gate on distinct bigrams, as a share of the unsteered figure.")
     ] = 0.5,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
 ) -> None:
     """Compare steering methods across strengths, and print the paper's Table 3."""
     from dlmengine.engine import Engine
@@ -58,11 +57,11 @@ def sweep(
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if source is not None and Path(source, MANIFEST).is_file():
         run = Run.open(source)
-        engine = run.load_engine(model, device, dtype)
+        engine = run.load_engine(**loading)
         changes |= run.settings.subset("prompts", "sampling")
         out = out or run.folder / "sweep"
     else:
-        engine = Engine.load(model, source, device, dtype)
+        engine = Engine.load(pack=source, **loading)
     if engine.pack is None:
         raise InputError(engine.core.call().no_pack)
     settings = sweep_settings(engine, engine.pack, changes)

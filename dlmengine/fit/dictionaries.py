@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -145,7 +146,12 @@ def given_saes(engine: Engine, sources: Sequence[str]) -> dict[int, SAE]:
             )
         if layer in saes:
             raise InputError(f"Two SAEs were given for layer {layer}.")
-        saes[layer] = sae
+        if sae.layer not in (None, layer):
+            logger.warning(
+                "%s reads the output of layer %d, by its files, and is put on layer %d as asked.",
+                *(rest, sae.layer, layer),
+            )
+        saes[layer] = replace(sae, layer=layer)
     return dict(sorted(saes.items()))
 
 

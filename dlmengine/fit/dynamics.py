@@ -75,7 +75,7 @@ def track(
 ) -> tuple[list[Sample], dict[int, Activity]]:
     total, looks = settings.dynamics_samples, settings.blocks * LOOKS_PER_BLOCK + 1
     call = engine.core.call(seed=row_seed(settings.seed, SEED_OFFSET), keywords=settings.sampling)
-    prompts, mask = settings.prompts, engine.core.model.spec.mask_id
+    prompts, spec = settings.prompts, engine.core.model.spec
     tasks = [call.task(Request(prompts[i % len(prompts)]), i) for i in range(total)]
     samples: list[Sample] = []
     sums = {n: torch.zeros(total * looks * 2, len(at.features)) for n, at in pack.layers.items()}
@@ -86,15 +86,19 @@ def track(
             padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
             given = torch.tensor([tasks[i].given for i in batch])
             times = [time for one in found for time in one.times]
+            if not spec.has_mask:  # a place that is not yet written has no token, and no activity
+                rows = [row.masked_fill(row == spec.mask_id, spec.pad_id) for row in rows]
             for states in states_of(engine, rows, times, pack.layers):
                 row, position = states.text.cpu(), states.position.cpu()
                 is_generated = position >= given[row // looks]
-                slot = (len(samples) * looks + row) * 2 + (padded[row, position] != mask)
+                is_written = padded[row, position] != spec.mask_id
+                is_active = is_generated & (is_written | spec.has_mask)
+                slot = (len(samples) * looks + row) * 2 + is_written
                 counts.index_add_(0, slot, is_generated.float())
                 for n, x in states.by_layer.items():
                     at = pack.layers[n]
                     h = F.linear(normalize(x.cpu(), at.normalization)[0], at.w_enc, at.b_enc)
-                    sums[n].index_add_(0, slot, h.relu() * is_generated[:, None])
+                    sums[n].index_add_(0, slot, h.relu() * is_active[:, None])
             samples += [one.sample for one in found]
             advance(len(batch))
     shape = (total, looks, 2)

@@ -61,7 +61,7 @@ def forecast(engine: Engine, settings: FitSettings, corpus: Corpus, layers: list
 def _seconds_per_pass(engine: Engine) -> float:
     spec = engine.core.model.spec
     length, blocks = min(64, spec.max_length), min(4, spec.depth)
-    rows = [torch.full((length,), spec.mask_id)] * (TIMED_TOKENS // length)
+    rows = [torch.zeros(length, dtype=torch.int64)] * (TIMED_TOKENS // length)
     best = float("inf")
     for _ in range(3):
         started = time.perf_counter()

@@ -64,13 +64,16 @@ class Budget(NamedTuple):
     def check(self, weights: int = 0) -> None:
         """`weights` is the size of a model that is yet to be loaded."""
         needed, free = weights + self.least(), free_memory(self.device)
-        if needed > free:
-            model = f"with the model's {weights / 1e9:.1f} GB" if weights else "beside the model"
-            halve = ", or use --dtype bfloat16" if self.dtype == torch.float32 else ""
-            raise InputError(
-                f"This fit needs about {needed / 1e9:.1f} GB {model}, but {self.device} has "
-                f"{free / 1e9:.1f} GB free. Try --quick or fewer --layers{halve}."
-            )
+        if needed <= free:
+            return
+        model = f"with the model's {weights / 1e9:.1f} GB" if weights else "beside the model"
+        advice = "--weights int8 or int4 makes the model smaller"
+        if weights + SLACK * self.generating() <= free:
+            advice += ", and --quick or fewer --layers the SAEs"
+        raise InputError(
+            f"This fit needs about {needed / 1e9:.1f} GB {model}, but {self.device} has "
+            f"{free / 1e9:.1f} GB free. {advice}."
+        )
 
     def together(self) -> int:
         """How many layers' SAEs the free memory can train at once."""

@@ -269,7 +269,7 @@ def _provenance(run: Run) -> dict[str, Any]:
     quality = read_json(run.needed("quality") / "quality.json")
     return {
         "dlmengine": dlmengine.__version__,
-        "dtype": ", ".join(sorted(run.dtypes)),
+        "dtype": ", ".join(sorted(run.precisions)),
         "settings": settings,
         "explained_variance": {n: round(f["explained_variance"], 3) for n, f in quality.items()},
     }

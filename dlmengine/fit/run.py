@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 class Manifest(BaseModel):
     format: int = FORMAT
     source: str  # what Engine.load opens the model by
+    loading: dict[str, Any] = {}  # and the other keywords that it needs for that
     model: ModelIdentity
     settings: FitSettings
     stages: dict[str, str] = {}  # the latest fit's stages, and their folders under stages/
@@ -38,7 +39,7 @@ class Conditions(BaseModel):
     """What shapes a stage's result, but is no reason to throw a finished one away."""
 
     method: int = 1
-    dtype: str | None = None
+    precision: str | None = None  # such as float32, or bfloat16 with int8 weights
 
     @classmethod
     def of(cls, stage: Path) -> "Conditions":
@@ -47,10 +48,10 @@ class Conditions(BaseModel):
 
 
 class Run:
-    def __init__(self, folder: Path, manifest: Manifest, dtype: str | None = None) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, precision: str | None = None) -> None:
         self.folder, self.manifest = folder, manifest
-        self.conditions = Conditions(method=METHOD, dtype=dtype)
-        self.dtypes = {dtype} if dtype else set()  # those of the stages that this fit has used
+        self.conditions = Conditions(method=METHOD, precision=precision)
+        self.precisions = {precision} if precision else set()  # of the stages that this fit used
 
     @classmethod
     def open(cls, folder: PathLike) -> "Run":
@@ -64,17 +65,26 @@ class Run:
     @classmethod
     def start(cls, folder: Path, engine: Engine, settings: FitSettings) -> "Run":
         """Begin a fit. Nothing is written until a stage runs."""
+        core, precision = engine.core, str(engine.dtype).removeprefix("torch.")
+        loading = dict(core.loading)
+        if weights := loading.pop("weights", None):  # each command chooses anew, as it does a dtype
+            precision += f" with {weights} weights"
         manifest = Manifest(
-            source=engine.core.source, model=engine.core.identity, settings=settings
+            source=core.source, loading=loading, model=core.identity, settings=settings
         )
         if (folder / MANIFEST).exists():
             earlier = cls.open(folder).manifest
             if not earlier.model.matches(manifest.model):
                 raise InputError(f"{folder} is a run of {earlier.model.id}: choose another --out.")
+            if earlier.loading != loading:
+                raise InputError(
+                    f"{folder} loaded its model with {earlier.loading or 'the defaults'}: do so "
+                    "again, or choose another --out."
+                )
             manifest.stages = {n: stage for n, stage in earlier.stages.items() if n != "pack"}
         elif (folder / FILE_NAME).exists():
             raise InputError(f"{folder} holds a pack that no fit there made: choose another --out.")
-        return cls(folder, manifest, str(engine.dtype).removeprefix("torch."))
+        return cls(folder, manifest, precision)
 
     @property
     def settings(self) -> FitSettings:
@@ -84,12 +94,19 @@ class Run:
     def pack_path(self) -> Path:
         return self.folder / FILE_NAME
 
-    def load_engine(self, model: str | None, device: str | None, dtype: str | None) -> Engine:
+    def load_engine(
+        self,
+        model: str | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        **loading: Any,
+    ) -> Engine:
         """The run's model with its pack. `model` says where that model is, if it has moved."""
-        source, revision = self.manifest.source, self.manifest.model.revision
-        if model is not None:
-            source, revision = model, None
-        return Engine.load(source, self.needed("pack"), device, dtype, revision=revision)
+        if model is None:
+            model = self.manifest.source
+            loading.setdefault("revision", self.manifest.model.revision)
+        loading = self.manifest.loading | loading
+        return Engine.load(model, self.needed("pack"), device, dtype, **loading)
 
     def result(self, name: str) -> Path | None:
         """A finished stage's folder."""
@@ -137,15 +154,15 @@ class Run:
         begun, difference = Conditions.of(folder), None
         if formerly and begun.method < METHOD:
             difference = f"by an earlier dlmengine, which {formerly}"
-        elif runs_model and begun.dtype not in (None, self.conditions.dtype):
-            difference = f"in {begun.dtype}"
+        elif runs_model and begun.precision not in (None, self.conditions.precision):
+            difference = f"in {begun.precision}"
 
         if (folder / "done.json").is_file():
             logger.info("%s: unchanged", name)
             if difference:
                 logger.warning("%s was made %s. Another --out would redo it.", name, difference)
-            if runs_model and begun.dtype:
-                self.dtypes.add(begun.dtype)
+            if runs_model and begun.precision:
+                self.precisions.add(begun.precision)
         else:
             self._save()
             started = time.monotonic()

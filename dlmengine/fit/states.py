@@ -32,7 +32,7 @@ def masked(engine: Engine, ids: Tensor, rate: float, generator: torch.Generator)
     hidden = torch.rand(len(ids), generator=generator) < rate
     if spec.frame is not None:
         hidden[[0, -1]] = False
-    return ids.masked_fill(hidden, spec.mask_id)
+    return spec.noised(ids, hidden, generator)
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from dlmengine.tables import folded
 
 WORDS_SCREENED = 50  # at 8, a tenth of the default model's negative samples still swore
 MASKS_AVERAGED = 16
+PLAIN_TEXT = "It was the kind of thing that people talk about for a while."  # where no mask is
 NUDGE = 0.1  # of the state's length: small, yet well above bfloat16's rounding
 
 
@@ -26,10 +27,13 @@ def promoted_words(engine: Engine, rows: Tensor, count: int = 8) -> list[list[st
     if engine.tokenizer is None:
         raise InputError("Words need a tokenizer, and this checkpoint has none.")
     model, codec, last = engine.core.model, engine.core.codec, engine.core.model.spec.depth - 1
-    masks = [model.spec.mask_id] * MASKS_AVERAGED
-    run = engine.core.inputs([codec.opening + masks + codec.closing], None, None)
-    states = model.states(run, [last])[last]
-    typical, context = states[run.ids == model.spec.mask_id].mean(0), model.embed(run)[1]
+    if model.spec.has_mask:
+        ids = codec.opening + [model.spec.mask_id] * MASKS_AVERAGED + codec.closing
+        averaged = slice(len(codec.opening), len(codec.opening) + MASKS_AVERAGED)
+    else:
+        ids, averaged = codec.framed(PLAIN_TEXT, MASKS_AVERAGED), slice(1, None)  # past the sink
+    run = engine.core.inputs([ids], None, None)
+    typical, context = model.states(run, [last])[last][0, averaged].mean(0), model.embed(run)[1]
     nudge = NUDGE * typical.norm() * F.normalize(rows.to(typical))[None]
     up, down = (model.head(model.finish(typical + n, context))[0].float() for n in (nudge, -nudge))
     # A model may have more rows than its tokenizer has tokens.
