@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the last commit in two ways, each in a clean environment outside the checkout, and
-# checks that it steers with the shipped pack and leaves the installed torch alone.
+# checks that it steers with the shipped pack and leaves the installed torch alone. Then it runs the
+# tests with every dependency at its lowest version. Any arguments go to pytest.
 set -euo pipefail
 checkout=$(git rev-parse --show-toplevel)
 scratch=$(mktemp -d)
@@ -22,3 +23,13 @@ for target in dist/*.whl "git+file://$checkout"; do
     grep -q '"sports"' row.json
 done
 echo "Both installs steer."
+
+echo 'from dlmengine import Engine; poles: list[str] = Engine.load().pack.poles' >typed.py
+mypy typed.py  # against the editable install
+mypy --python-executable env/bin/python typed.py
+
+echo "== the lowest versions (on Linux, that torch is a download of 4 GB)"
+"${PYTHON:-python3}" -m venv --clear env
+python source/python_tests/floors.py | tee floors.txt
+env/bin/pip install -q -r floors.txt dist/*.whl pytest hypothesis setuptools pybind11
+env/bin/pytest -q -c source/pyproject.toml source/python_tests "$@"
