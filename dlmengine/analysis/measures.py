@@ -48,6 +48,7 @@ def measure(
     model: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    **loading: Any,
 ) -> None:
     """Take the named measures of a finished run, unless it has them at this size already."""
     for name in names:
@@ -63,7 +64,7 @@ def measure(
             if (earlier := saved(run, name)) and earlier["samples"] == samples:
                 logger.info("%s: unchanged", name)
                 continue
-            engine = engine or run.load_engine(model, device, dtype)
+            engine = engine or run.load_engine(model, device, dtype, **loading)
             assert engine.pack is not None
             result = work(run, engine, engine.pack, samples)
             record = {"format": FORMAT, "after": after, "samples": samples, "result": result}
