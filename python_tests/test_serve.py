@@ -86,6 +86,13 @@ def test_the_models_are_the_poles(server, engine):
         assert server.call(f"/v1/models/{model}").status == 404
 
 
+def test_a_pole_that_no_name_can_spell_is_only_an_attribute(tiny_with_tokenizer):
+    engine = Engine.load(tiny_with_tokenizer["roberta"], random_pack(poles={"a": ("b=c", "d")}))
+    with in_thread(engine) as server:
+        assert [m["id"] for m in server.call("/v1/models").json["data"]] == ["roberta", "roberta:d"]
+        assert server.complete(steer={"b=c": 1}, max_tokens=1).status == 200
+
+
 def test_a_suffix_makes_a_gap(server, engine):
     [sample] = engine.generate("ab[MASK*5]cd", seed=1, steer="sports", ban_eos=True)
     body = {"max_tokens": 5, "seed": 1, "steer": "sports", "ban_eos": True}

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from dlmengine.engine.core import Core
@@ -190,7 +190,8 @@ class Ticket:
 
         def watch(row: Generation) -> None:
             if row.error is not None or by_row[row].look():
-                loop.call_soon_threadsafe(changed.set)
+                with suppress(RuntimeError):  # the loop has closed, after a forced exit
+                    loop.call_soon_threadsafe(changed.set)
 
         self.rows, is_done = list(by_row), False
         self.worker.add(self.rows, watch)

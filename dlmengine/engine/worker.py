@@ -28,10 +28,14 @@ class Worker:
     def __init__(self, core: Core, pack: Pack | None, room: Room) -> None:
         self.core, self.pack, self.room = core, pack, room
         self.passes = self.running = self.waiting = 0
-        self.is_broken = False  # for good, as after a device's fault: every row then fails
+        self._is_broken = False  # for good, as after a device's fault: every row then fails
         self._orders: SimpleQueue[Callable[[Scheduler], None] | None] = SimpleQueue()
         self._watches: dict[Row, Watch] = {}
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
+
+    @property
+    def is_well(self) -> bool:
+        return self._thread.is_alive() and not self._is_broken
 
     def start(self) -> None:
         self._thread.start()
@@ -120,9 +124,9 @@ class Worker:
             row.fail(failure)
             return
         row.fail(FaultError(f"The server failed with a {type(failure).__name__}. See its log."))
-        if not self.is_broken:
+        if not self._is_broken:
             logger.error("A row failed.\n%s", "".join(traceback.format_exception(failure)))
-            self.is_broken = not self._model_runs()
+            self._is_broken = not self._model_runs()
 
     def _model_runs(self) -> bool:
         try:

@@ -84,7 +84,7 @@ class Routes:
         return HTMLResponse(page, headers={"Content-Security-Policy": _only_its_own(page)})
 
     def _check_health(self) -> None:
-        if self.service.worker.is_broken:
+        if not self.service.worker.is_well:
             raise Refusal(503, "The model no longer runs. See the server's log, and restart it.")
 
     def _ask(self, body: Body) -> Ask:

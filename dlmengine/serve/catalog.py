@@ -31,6 +31,9 @@ class Catalog:
     def card(self, model: str) -> dict[str, Any]:
         for pole in self.steering(model).keys() - self._poles:
             raise Refusal(404, f"There is no pole {pole!r:.80} here.", "model", "model_not_found")
+        return self._card(model)
+
+    def _card(self, model: str) -> dict[str, Any]:
         card = {"id": model, "object": "model", "created": self._created, "owned_by": "dlmengine"}
         return card | {"max_model_len": self.service.context}
 
@@ -42,8 +45,9 @@ class Catalog:
             for name, attribute in (core.pack.attributes if core.pack else {}).items()
         ]
         more = {"attributes": attributes, "fills_gaps": core.model.spec.has_mask}
-        first = self.card(self.name) | more | {"defaults": sampling.model_dump()}
-        return [first, *(self.card(f"{self.name}:{pole}") for pole in self._poles)]
+        first = self._card(self.name) | more | {"defaults": sampling.model_dump()}
+        spelled = [pole for pole in self._poles if not set(pole) & set("=,;")]
+        return [first, *(self._card(f"{self.name}:{pole}") for pole in spelled)]
 
 
 def _pole(pole: Pole) -> dict[str, Any]:

@@ -1,0 +1,27 @@
+"""schemathesis against the server's own /openapi.json: `make schema-check`."""
+
+import subprocess
+import sys
+
+import pytest
+from serve_support import in_thread
+from support import CHAT_TEMPLATE, add_tokenizer, copy_checkpoint, random_pack
+
+from dlmengine import Engine
+
+
+@pytest.mark.parametrize("family", ["roberta", "dream"])
+def test_no_request_gets_a_5xx(tiny, tmp_path, caplog, family):
+    folder = add_tokenizer(copy_checkpoint(tiny[family], tmp_path / family), CHAT_TEMPLATE)
+    with in_thread(Engine.load(folder, random_pack(), "cpu"), context=32) as server:
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+        command += ["--checks", "not_a_server_error", "--max-examples", "200", "--seed", "0"]
+        command += ["--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
+        assert subprocess.run(command, cwd=tmp_path, check=False).returncode == 0
+        # A fault after a stream has begun has the status 200, but it is logged.
+        assert not [record for record in caplog.records if record.levelname == "ERROR"]
+        assert server.metric("dlmengine_passes_total") > 100  # so it got past the checks
+        print(
+            *(s for s in server.call("/metrics").text.splitlines() if "requests_total{" in s),
+            sep="\n",
+        )

@@ -1,0 +1,233 @@
+"""Requests among others: the one batch, the queue, hanging up, faults, and who may come in."""
+
+import threading
+
+import pytest
+from serve_support import PATIENCE, in_thread, receive, wait_until
+from support import random_pack
+from test_cli import run
+
+from dlmengine import Engine
+from dlmengine.engine.following import Follower
+from dlmengine.runtime import Scheduler, slots
+from dlmengine.serve import guard
+from dlmengine.serve.access import Access, bound
+
+ROUTE = "/v1/completions"
+LONG = {"prompt": "a", "max_tokens": 100, "ban_eos": True}
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_with_tokenizer):
+    return Engine.load(tiny_with_tokenizer["roberta"], random_pack(), "cpu")
+
+
+class Gate:
+    """Holds the scheduler inside a pass until the test lets it go, and keeps each pass's rows."""
+
+    def __init__(self, server, monkeypatch):
+        self.server, self.passes, self.arrivals = server, [], 0
+        self._permits, step = threading.Semaphore(0), Scheduler.step
+
+        def held(scheduler):
+            if threading.current_thread().name != "scheduler":
+                return step(scheduler)
+            self.arrivals += 1
+            assert self._permits.acquire(timeout=PATIENCE)
+            self.passes.append(step(scheduler))
+            return self.passes[-1]
+
+        monkeypatch.setattr(Scheduler, "step", held)
+
+    def send(self, body):
+        """Return once the worker has been handed the request."""
+        orders, was_idle = self.server.service.worker._orders, self.arrivals == len(self.passes)
+        before = orders.qsize()
+        connection = self.server.send(ROUTE, body)
+        wait_until(
+            lambda: self.arrivals > len(self.passes) if was_idle else orders.qsize() > before
+        )
+        return connection
+
+    def open(self, passes=10**6):
+        self._permits.release(passes)
+
+
+@pytest.fixture
+def gated(engine, monkeypatch):
+    with in_thread(engine, batch_size=33, queue=3) as server:
+        gate = Gate(server, monkeypatch)
+        yield server, gate
+        gate.open()
+
+
+def test_a_request_gives_its_own_text_among_32_that_steer_differently(gated, engine):
+    gate, poles = gated[1], engine.pack.poles
+    bodies = [
+        {
+            "seed": i,
+            "steer": {poles[i % 6]: 1 + i / 8},
+            "temperature": 0.5 + i % 3,
+            "length": 3 + i % 4,
+        }
+        for i in range(33)
+    ]
+    sent = [gate.send({"prompt": "ab" * (i % 5)} | body) for i, body in enumerate(bodies)]
+    gate.open()
+    for i, (body, connection) in enumerate(zip(bodies, sent, strict=True)):
+        assert receive(connection).texts == [engine.generate("ab" * (i % 5), **body)[0].completion]
+    # All joined the first one at its very next pass.
+    assert [len(rows) for rows in gate.passes[:2]] == [1, 33]
+
+
+def test_ten_times_the_queue_gets_answers_and_429s_while_health_answers(gated):
+    server, gate = gated
+    admitted = [gate.send({"n": 12, "max_tokens": 2}) for _ in range(3)]
+    refused = [receive(c) for c in [server.send(ROUTE, {"stream": i % 2 == 0}) for i in range(30)]]
+    assert {(r.status, r.headers["Retry-After"], r.json["error"]["code"]) for r in refused} == {
+        (429, "1", "queue_full")
+    }
+    assert server.call("/health").json == {"status": "ok"} and not gate.passes
+    gate.open()
+    assert [len(receive(connection).texts) for connection in admitted] == [12] * 3
+    assert server.complete(max_tokens=1).status == 200
+    counted = 'dlmengine_requests_total{route="/v1/completions",status="%d"}'
+    assert (server.metric(counted % 200), server.metric(counted % 429)) == (4, 30)
+    assert server.metric("dlmengine_passes_total") == len(gate.passes)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_hanging_up_frees_the_rows_running_or_waiting(gated, is_streamed):
+    server, gate = gated
+    leaving = gate.send(LONG | {"n": 35, "stream": is_streamed})
+    staying = gate.send({"max_tokens": 3, "ban_eos": True})
+    leaving.close()
+    wait_until(lambda: server.service.worker._orders.qsize() == 2)
+    gate.open()
+    assert len(receive(staying).texts[0]) == 3
+    assert [len(rows) for rows in gate.passes[1:]] == [1, 1, 1]
+    assert server.metric('dlmengine_requests_total{route="/v1/completions",status="499"}') == 1
+    assert server.service.taken == server.metric("dlmengine_rows") == 0
+    assert not server.service.worker._watches
+
+
+def raising_for(length, function, size):
+    def broken(*arguments):
+        if length in size(*arguments):
+            raise KeyError("a fault")
+        return function(*arguments)
+
+    return broken
+
+
+@pytest.mark.parametrize("fault", ["overflow", "no room", "in a pass", "in the text"])
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_request_that_fails_takes_no_batchmate_with_it(
+    gated, engine, monkeypatch, caplog, fault, is_streamed
+):
+    (server, gate), bad = gated, {"prompt": "secret", "max_tokens": 17, "stream": is_streamed}
+    wanted = [engine.generate("a", seed=seed, length=6)[0].completion for seed in (0, 1)]
+    status, words = 500, "KeyError"
+    if fault == "overflow":
+        edit = slots.Slots.edit
+
+        def overflowing(self, row, step, x, layer, tokens):
+            edit(self, row, step, x, layer, tokens)
+            x.masked_fill_(x.abs() > 1e6, float("inf"))
+
+        monkeypatch.setattr(slots.Slots, "edit", overflowing)
+        bad, status, words = bad | {"steer": {"sports": 1e9}}, 400, "Lower the steering strength"
+    elif fault == "no room":
+        monkeypatch.setattr(slots, "free_memory", lambda device: 0)
+        bad, status, words = bad | {"cache": "dual"}, 400, "A cache for"
+    elif fault == "in a pass":
+        sizes = lambda scheduler, rows: [len(row.policy.masks) for row in rows]  # noqa: E731
+        monkeypatch.setattr(Scheduler, "features", raising_for(17, Scheduler.features, sizes))
+    else:
+        sizes = lambda follower: [len(follower.row.policy.masks)]  # noqa: E731
+        monkeypatch.setattr(Follower, "look", raising_for(17, Follower.look, sizes))
+    monkeypatch.setattr("dlmengine.engine.worker.write_one_token", lambda core: None)
+
+    good = [{"prompt": "a", "seed": seed, "max_tokens": 6} for seed in (0, 1)]
+    sent = [gate.send(body) for body in (good[0], bad, good[1])]
+    gate.open()
+    first, failed, last = map(receive, sent)
+    assert first.texts + last.texts == wanted
+    assert failed.status == (200 if is_streamed else status)
+    assert words in (failed.events[-1] if is_streamed else failed.json)["error"]["message"]
+    assert ("a fault" in caplog.text) == (status == 500) and "secret" not in caplog.text
+    assert server.call("/health").status == 200
+
+
+def test_only_a_model_that_no_longer_runs_is_unhealthy(engine, monkeypatch):
+    def sizes(scheduler, rows):
+        return [len(row.policy.masks) for row in rows]
+
+    with in_thread(engine) as server:
+        monkeypatch.setattr(Scheduler, "features", raising_for(2, Scheduler.features, sizes))
+        assert (server.complete(max_tokens=2).status, server.call("/health").status) == (500, 200)
+        monkeypatch.setattr(Scheduler, "features", lambda *_: 1 / 0)
+        assert server.complete().status == 500
+        wait_until(lambda: server.call("/health").status == 503)
+        assert server.complete().status == 503
+
+
+def test_a_body_may_be_neither_too_large_nor_too_slow(engine, monkeypatch):
+    most = guard.MOST_BODY_BYTES
+    with in_thread(engine) as server:
+        assert server.call(ROUTE, '{"max_tokens": 1}'.ljust(most)).status == 200
+        assert server.call(ROUTE, "", {"Content-Length": str(most + 1)}).status == 413
+        chunked = server.call(ROUTE, iter([b" " * most, b" "]))
+        assert chunked.status == 413 and "1,048,576 bytes" in chunked.json["error"]["message"]
+        monkeypatch.setattr(guard, "BODY_SECONDS", 0.01)
+        assert server.call(ROUTE, "{", {"Content-Length": "2"}).status == 408
+
+
+def test_a_key_guards_all_but_health_and_the_page(engine):
+    with in_thread(engine, Access("right")) as server:
+        for sent in ("", "Bearer", "Bearer wrong", "Bearer right2", "Basic right", "Bearer ríght"):
+            assert server.call(ROUTE, {}, {"Authorization": sent}).status == 401
+        paths = ("/", "/health", "/metrics", "/v1/models", "/openapi.json")
+        assert [server.call(path).status for path in paths] == [200, 200, 401, 401, 401]
+        headers = {"Authorization": "bearer right", "Host": "models.example"}
+        assert {server.call(path, None, headers).status for path in paths} == {200}
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_with_no_key_only_local_names_are_answered(engine, is_open):
+    with in_thread(engine, Access(is_open=is_open)) as server:
+        for host in ("localhost:8000", "127.0.0.1", "[::1]:80", "[::1]"):
+            assert server.call("/v1/models", None, {"Host": host}).status == 200
+        for host in ("site.example:8000", "localhost.site.example", "127.0.0.1.site.example"):
+            assert server.call("/v1/models", None, {"Host": host}).status == (
+                200 if is_open else 403
+            )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        *((["--host", host], "Give --api-key") for host in ("0.0.0.0", "::", "", "0", "a.example")),
+        (["--host", "0.0.0.0", "--api-key", ""], "visible ASCII"),
+        (["--api-key", "a", "--no-api-key"], "There is a key"),
+        (["--queue", -1], "--queue must be from 0"),
+        (["--port", 70000], "--port must be from 0"),
+        (["--temperature", -1], "temperature is -1"),
+    ],
+)
+def test_a_launch_is_refused_before_anything_binds(monkeypatch, arguments, words):
+    monkeypatch.delenv("DLMENGINE_API_KEY", raising=False)
+    monkeypatch.setattr("dlmengine.cli.serve.bound", lambda *_: pytest.fail("It would bind."))
+    assert words in run("serve", *arguments).status
+
+
+@pytest.mark.parametrize("access", [Access("key"), Access(is_open=True)])
+def test_a_key_or_the_flag_allows_another_host(access):
+    assert access.check("0.0.0.0") is None and not access.is_local_only
+
+
+def test_a_port_in_use_is_refused_before_the_model_loads():
+    with bound("127.0.0.1", 0) as taken:
+        taken.listen()
+        result = run("serve", "--port", taken.getsockname()[1], "--model", "/no/such/model")
+    assert "Cannot listen on 127.0.0.1" in result.status
