@@ -55,7 +55,8 @@ class Job:
         self.demand, self.rewrite = demand or Demand(), rewrite
         self.verifier = Verifier(self.core, call, self.demand)
         self.total, longest = count_rows(inputs, n), 0
-        call.task(Request([], length=1), 0)  # a fault of the whole call is not laid to a row
+        if rewrite is None:  # a rewriting call was checked as it was made
+            call.task(Request([], length=1), 0)  # a fault of the whole call is not laid to a row
         with progress("Checking", inputs.count, "prompts") as advance:
             for entry in inputs:
                 with inputs.naming(entry.line):

@@ -1,0 +1,28 @@
+"""What `learn` contrasts examples with by default: plain sentences, no two on one subject."""
+
+NEUTRAL = (
+    "The meeting was moved from Tuesday to Thursday afternoon.",
+    "I put the keys on the shelf next to the door.",
+    "She walked to the station and waited for the next train.",
+    "The report describes several changes made over the past year.",
+    "We talked for a while and then went back inside.",
+    "Most of the houses on this street were built in the same decade.",
+    "He opened the box and counted what was left.",
+    "The company said that it would publish the figures next month.",
+    "There are two ways to look at this question.",
+    "You can fill in the form now or send it later.",
+    "The river runs through the town and under three bridges.",
+    "I think it depends on what you are looking for.",
+    "They usually visit their cousins at the end of the summer.",
+    "The second chapter is a little longer than the first.",
+    "A spokesman declined to say when the council would decide.",
+    "It was cloudy in the morning, and it cleared up around noon.",
+    "The team plays its next game away from home.",
+    "Students choose their classes in the first week of term.",
+    "My neighbor is painting his fence this weekend.",
+    "This model comes in three sizes and several colors.",
+    "Do you know what time the shop opens?",
+    "Many people have asked about it, and the answer is much the same.",
+    "The film is set in a small city in the north.",
+    "Turn left at the corner and keep going for a mile.",
+)

@@ -1,0 +1,74 @@
+"""The sentences that `learn` reads: checked, and shown to the model partly hidden."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from dlmengine.backbones.base import noise_level
+from dlmengine.batching import like_lengths
+from dlmengine.engine.core import Core
+from dlmengine.errors import InputError
+from dlmengine.layers.passes import Pass
+from dlmengine.limits import MAX_EXAMPLES
+
+TOKENS_AT_ONCE = 1024
+
+
+class Noised(NamedTuple):
+    run: Pass
+    own: Tensor  # [B, L]: the texts' tokens, without framing, padding or position 0
+    hidden: Tensor  # [B, L]
+
+
+def sentences(name: str, given: Any) -> list[str]:
+    """The different texts that are not blank. One string is a sentence a line, as a file is."""
+    given = given.splitlines() if isinstance(given, str) else given
+    if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping):
+        raise InputError(f"{name} must be a list of sentences, not {given!r:.80}.")
+    texts = list(islice(given, MAX_EXAMPLES + 1))
+    if len(texts) > MAX_EXAMPLES:
+        raise InputError(
+            f"{name} may have {MAX_EXAMPLES:,} lines at most. For a corpus, use `dlmengine fit`."
+        )
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(f"{name} must be a list of sentences, and has {text!r:.80}.")
+    if not (kept := list(dict.fromkeys(filter(None, map(str.strip, texts))))):
+        raise InputError(f"{name} has no sentence. Give five to ten, a line each.")
+    return kept
+
+
+def tokenized(core: Core, texts: Sequence[str]) -> list[Tensor]:
+    codec, limit, rows = core.codec, core.model.spec.max_length, []
+    for text in texts:
+        ids = codec.encode(text, chat=False, gaps=False).ids + codec.closing
+        if len(ids) > limit:
+            raise InputError(
+                f"{text!r:.40}… has {len(ids):,} tokens, past the model's limit of {limit:,}. "
+                "Put each sentence on a line of its own."
+            )
+        if len(ids) - len(codec.closing) < 2:  # position 0 is not read
+            ids = codec.plain_ids("\n")[:1] + ids
+        rows.append(torch.tensor(ids, device="cpu"))
+    return rows
+
+
+def noised(core: Core, rows: Sequence[Tensor], rates: Sequence[float]) -> Iterator[Noised]:
+    """Every row at every rate of hiding, in batches. The noise is the same in every call."""
+    model, spec, generator = core.model, core.model.spec, torch.Generator().manual_seed(0)
+    every = [(row, rate) for rate in rates for row in rows]
+    for chosen in like_lengths([len(row) for row, _ in every], TOKENS_AT_ONCE):
+        ids = pad_sequence([every[i][0] for i in chosen], True, spec.pad_id)
+        lengths = ids.new_tensor([len(every[i][0]) for i in chosen])[:, None]
+        rate = torch.tensor([every[i][1] for i in chosen], dtype=torch.float32, device="cpu")
+        position = torch.arange(ids.shape[1], device="cpu")
+        # Position 0 opens the text or, in a model with no such token, is an attention sink.
+        own = (position > 0) & (position < lengths - len(core.codec.closing))
+        hidden = own & (torch.rand(ids.shape, generator=generator, device="cpu") < rate[:, None])
+        parts = spec.noised(ids, hidden, generator), position < lengths, noise_level(rate)
+        run = model.whole(*(part.to(model.device) for part in parts))
+        yield Noised(run, own.to(model.device), hidden.to(model.device))
