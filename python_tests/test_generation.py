@@ -261,7 +261,7 @@ def test_weights_that_are_not_finite_are_an_error(tiny_with_tokenizer, family, s
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"steer": "sports"}, "no pack.*dlmengine fit --model .*llada --out run"),
+        ({"steer": "sports"}, "no pack.*dlmengine learn POLE --model .*llada --examples"),
         ({"steer": "spots", "pack": PACK}, "Did you mean 'sports'"),
         ({"steer": {"sports": float("inf")}, "pack": PACK}, "'sports' is inf"),
         ({"schedule": "unifrom"}, "Did you mean 'uniform'"),

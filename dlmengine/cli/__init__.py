@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from dlmengine import __version__
-from dlmengine.cli import bench, doctor, fit, generate, info, report, serve, sweep
+from dlmengine.cli import bench, doctor, fit, generate, info, learn, report, rewrite, serve, sweep
 from dlmengine.cli.output import printable
 from dlmengine.errors import Error
 
@@ -31,6 +31,8 @@ app = typer.Typer(
 )
 for command in (
     generate.generate,
+    learn.learn,
+    rewrite.rewrite,
     serve.serve,
     info.info,
     doctor.doctor,

@@ -34,7 +34,7 @@ def info(
 
     poles = [pole for a in chosen.attributes.values() for pole in a.poles] if chosen else []
     if chosen is None:
-        say("Pack: none. Make one with `dlmengine fit`, and name it with --pack.")
+        say("Pack: none. Make one with `dlmengine learn` or `fit`, and name it with --pack.")
     else:
         resolve(chosen, None, given or "uniform")  # refuses an unknown pole
         _print_pack(chosen)

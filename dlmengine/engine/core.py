@@ -18,6 +18,7 @@ from dlmengine.backbones.base import noise_level
 from dlmengine.backbones.loading import free_memory
 from dlmengine.engine.generation import Generation
 from dlmengine.engine.recipe import load_recipe
+from dlmengine.engine.rewrite import RewriteTask, Rewriting
 from dlmengine.engine.tasks import Call, Task
 from dlmengine.engine.text import Codec
 from dlmengine.errors import InputError, LoadError
@@ -72,8 +73,10 @@ class Core:
             raise InputError("The analytic sampler needs SEDD's scores, which this model lacks.")
         chosen = self.pack if pack is None else self._opened(pack)
         no_pack = (
-            f"{self.identity.id} has no pack to steer with. Make one with `dlmengine fit --model "
-            f"{shlex.quote(self.source)} --out run`, then pass run/pack.safetensors as the pack."
+            f"{self.identity.id} has no pack to steer with. Make one from a few sentences, with "
+            f"`engine.learn` or `dlmengine learn POLE --model {shlex.quote(self.source)} "
+            "--examples FILE --out PACK`, and pass it as the pack. From a labelled corpus, use "
+            "`dlmengine fit`."
         )
         return Call(
             self.codec,
@@ -87,6 +90,8 @@ class Core:
         )
 
     def start(self, task: Task, key: Any = None) -> Generation:
+        if isinstance(task, RewriteTask):
+            return Rewriting(task, self.codec, self.recipe.rules, key)
         return Generation(task, self.codec, self.recipe.rules, key)
 
     def room(self, count: int, longest: int, batch_size: int | None, is_cached: bool) -> Room:
@@ -164,7 +169,11 @@ class Core:
         return pack
 
     def inputs(self, ids: Any, mask: Any, sigma: Any) -> Pass:
-        spec = self.model.spec
+        spec, texts = self.model.spec, [ids] if isinstance(ids, str) else ids
+        if isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts):
+            if mask is not None:
+                raise InputError("attention_mask goes with token ids. Texts are padded for you.")
+            ids, mask = self.codec.padded(texts)
         try:
             ids = torch.as_tensor(ids, device=self.model.device)
             real = None if mask is None else torch.as_tensor(mask, device=self.model.device).bool()

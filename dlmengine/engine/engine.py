@@ -11,10 +11,14 @@ from dlmengine.backbones import Backbone, Checkpoint, load_backbone, random_back
 from dlmengine.backbones.loading import choose_format, dry_run
 from dlmengine.engine.core import Core
 from dlmengine.engine.devices import choose_device, choose_dtype
+from dlmengine.engine.learn import learn
 from dlmengine.engine.recipe import load_recipe, locate
 from dlmengine.engine.requests import Prompt, Request, Sample
-from dlmengine.engine.tasks import Task, as_requests
+from dlmengine.engine.rewrite import SHARE, TEMPERATURE, Rewritten, rewriting
+from dlmengine.engine.saes import Saes
+from dlmengine.engine.tasks import Call, Task, as_requests
 from dlmengine.engine.tokenizer import is_chat_tuned, load_tokenizer, name_special_tokens
+from dlmengine.engine.trace import Trace, trace
 from dlmengine.engine.verify import Demand, Verifier
 from dlmengine.errors import InputError, NumericError
 from dlmengine.files import PathLike
@@ -129,22 +133,8 @@ class Engine:
         With `verify`, a row is made again until its poles' judges give it that confidence, up to
         `tries` times: see docs/verifying.md.
         """
-        if batch_size is not None:
-            batch_size = whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         call = self.core.call(steer, schedule, seed, pack, sampling)
-        verifier = Verifier(self.core, call, Demand(verify, tries, judge))
-        requests = as_requests(prompts)
-        samples: list[Any] = [None] * len(requests)
-        failure = None
-        for row in verifier.outcomes(requests, batch_size):
-            if row.error is None:
-                samples[row.index] = row.sample
-            failure = failure or row.error
-        if isinstance(failure, NumericError):
-            failure.samples = samples
-        if failure is not None:
-            raise failure
-        return samples
+        return self._samples(call, prompts, batch_size, Demand(verify, tries, judge))
 
     def stream(
         self,
@@ -164,9 +154,57 @@ class Engine:
         tasks = [call.task(request, i) for i, request in enumerate(as_requests(prompts))]
         return self._frames(call.pack, tasks)
 
+    def learn(
+        self,
+        pole: str,
+        examples: Iterable[str],
+        against: Iterable[str] | None = None,
+        *,
+        sae: Saes | None = None,
+    ) -> Pack:
+        """Return a pack that steers toward what a few sentences share: see docs/learning.md.
+
+        `against` has sentences that lack it. With `sae`, it selects features, not a direction.
+        """
+        return learn(self.core, pole, examples, against, sae)
+
+    def rewrite(
+        self,
+        texts: str | Request | Sequence[str | Request],
+        steer: Steer = None,
+        share: float = SHARE,
+        seed: int | None = None,
+        *,
+        temperature: float = TEMPERATURE,
+        pack: PathLike | Pack | None = None,
+        batch_size: int | None = None,
+    ) -> list[Rewritten]:
+        """Move each text toward `steer` by changing at most `share` of its words, or one."""
+        call = rewriting(self.core, steer, share, seed, pack, {"temperature": temperature})
+        return self._samples(call, texts, batch_size, Demand())
+
+    def trace(
+        self,
+        prompt: Prompt | Request = "",
+        *,
+        steer: Steer = None,
+        schedule: Schedule = "uniform",
+        seed: int | None = None,
+        pack: PathLike | Pack | None = None,
+        sae: Saes | None = None,
+        top: int = 8,
+        **sampling: Unpack[Keywords],
+    ) -> Trace:
+        """Generate, and record the pack's features, or the `top` of `sae` at each position."""
+        call = self.core.call(steer, schedule, seed, pack, sampling)
+        return trace(self.core, call, prompt, sae, top)
+
     @torch.no_grad()
     def logits(self, input_ids: Any, attention_mask: Any = None, sigma: Any = None) -> Tensor:
-        """The raw, unsteered head output [B, L, V]. By default `sigma` follows the mask rate."""
+        """The raw, unsteered head output [B, L, V], for ids [B, L], a text or a list of texts.
+
+        By default `sigma` follows the mask rate.
+        """
         model = self.core.model
         return model.head(model(self.core.inputs(input_ids, attention_mask, sigma)))
 
@@ -179,6 +217,24 @@ class Engine:
             raise InputError(f"layers must be a list, not {layers!r:.80}.")
         wanted = [whole_number("A layer", n, 0, self.core.model.spec.depth - 1) for n in layers]
         return self.core.model.states(self.core.inputs(input_ids, attention_mask, sigma), wanted)
+
+    def _samples(
+        self, call: Call, prompts: Prompts, batch_size: int | None, demand: Demand
+    ) -> list[Any]:
+        if batch_size is not None:
+            batch_size = whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+        verifier, requests = Verifier(self.core, call, demand), as_requests(prompts)
+        samples: list[Any] = [None] * len(requests)
+        failure = None
+        for row in verifier.outcomes(requests, batch_size):
+            if row.error is None:
+                samples[row.index] = row.sample
+            failure = failure or row.error
+        if isinstance(failure, NumericError):
+            failure.samples = samples
+        if failure is not None:
+            raise failure
+        return samples
 
     def _frames(self, pack: Pack | None, tasks: list[Task]) -> Iterator[list[Sample]]:
         rows = [self.core.start(task, i) for i, task in enumerate(tasks)]

@@ -46,6 +46,15 @@ class Codec:
         # Few tokens have as many as 16 characters, so the rest need not be tokenized.
         return opening + self.plain_ids(text[: 16 * room])[:room] + self.closing
 
+    def padded(self, texts: Sequence[str]) -> tuple[list[list[int]], list[list[bool]]]:
+        """Whole texts with their [MASK] gaps, padded on the right, and what is not padding."""
+        rows = [self.encode(text, chat=False).ids + self.closing for text in texts]
+        if not all(rows):
+            raise InputError("An empty text has no tokens to run.")
+        longest = max(map(len, rows))
+        ids = [row + [self.spec.pad_id] * (longest - len(row)) for row in rows]
+        return ids, [[at < len(row) for at in range(longest)] for row in rows]
+
     def has_gaps(self, text: str) -> bool:
         return bool(GAP.search(text)) or any(token in text for token in self._mask_token)
 
