@@ -31,5 +31,5 @@ mypy --python-executable env/bin/python typed.py
 echo "== the lowest versions (on Linux, that torch is a download of 4 GB)"
 "${PYTHON:-python3}" -m venv --clear env
 python source/python_tests/floors.py | tee floors.txt
-env/bin/pip install -q -r floors.txt dist/*.whl pytest hypothesis setuptools pybind11
+env/bin/pip install -q -r floors.txt "$(echo dist/*.whl)[dev]" setuptools pybind11
 env/bin/pytest -q -c source/pyproject.toml source/python_tests "$@"
