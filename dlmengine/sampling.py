@@ -12,16 +12,23 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from dlmengine.errors import InputError, unknown, validate
 from dlmengine.limits import MAX_LENGTH, MAX_STEPS, MAX_STOP_CHARACTERS, MAX_STOPS
 
-Sampler = Literal["ancestral", "analytic", "confidence"]
-Order = Literal["low_confidence", "entropy", "margin", "max_prob", "random"]
+Sampler = Literal["ancestral", "analytic", "confidence", "block", "canvas", "causal"]
+Order = Literal["low_confidence", "entropy", "margin", "max_prob", "random", "sequential"]
 Positions = Literal["all", "generated", "masked"]
 Cache = Literal["prefix", "dual"]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
-CONFIDENCE_ONLY = (
-    *("block", "lookahead", "order", "order_temperature", "eos_last"),
-    *("cache", "threshold", "factor"),
-)
+# The keywords that only some samplers read.
+READERS = {
+    **dict.fromkeys(("lookahead", "factor"), ("confidence",)),
+    **dict.fromkeys(
+        ("order", "order_temperature", "eos_last", "threshold"), ("confidence", "block")
+    ),
+    "block": ("confidence", "block", "canvas"),
+    "cache": ("confidence", "block", "canvas", "causal"),
+    "edit_threshold": ("block",),
+}
+PROBABILITY_ORDERS = ("low_confidence", "max_prob")
 # Each reveals by a rule of its own, so the one that a caller names replaces a default other.
 REVEAL_RULES = ("threshold", "factor")
 FAST_HELP = "Take the recipe's cache, threshold and early stop. This changes the output."
@@ -49,6 +56,7 @@ class Keywords(TypedDict, total=False):
     cache: Cache | None
     threshold: float | None
     factor: float | None
+    edit_threshold: float | None
     stop: str | Sequence[str] | None
     early_stop: bool
     fast: bool
@@ -63,7 +71,7 @@ class Sampling(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
 
-    sampler: Sampler = Field(description="ancestral, analytic or confidence.")
+    sampler: Sampler = Field(description="ancestral, analytic, confidence, block, canvas, causal.")
     length: int = Field(description="Tokens to generate.", ge=0, le=MAX_LENGTH)
     steps: int | None = _keyword(None, "Denoising steps; off is one a mask.", ge=1, le=MAX_STEPS)
     block: int | None = _keyword(None, "Write N tokens at a time.", ge=1, le=MAX_LENGTH)
@@ -74,7 +82,9 @@ class Sampling(BaseModel):
     top_k: int | None = _keyword(None, "Draw from the N likeliest tokens.", ge=1)
     top_p: float | None = _keyword(None, "Draw from the likeliest of mass X.", gt=0, le=1)
     guidance: float = _keyword(0.0, "Classifier-free guidance; 0 is off.", ge=0, le=1e6)
-    order: Order = _keyword("low_confidence", "low_confidence, entropy, margin, max_prob, random.")
+    order: Order = _keyword(
+        "low_confidence", "low_confidence, entropy, margin, max_prob, random or sequential."
+    )
     order_temperature: float = _keyword(0.0, "Noise in that order.", ge=0)
     ban_eos: bool = _keyword(False, "Never draw the end token.")
     eos_last: bool = _keyword(False, "Reveal end tokens after all others.")
@@ -84,6 +94,9 @@ class Sampling(BaseModel):
     cache: Cache | None = _keyword(None, "Reuse keys and values within a block: prefix or dual.")
     threshold: float | None = _keyword(None, "Reveal every token with a confidence of X.", ge=0)
     factor: float | None = _keyword(None, "Reveal j tokens if (j + 1)(1 - confidence) <= X.", gt=0)
+    edit_threshold: float | None = _keyword(
+        None, "Replace a revealed token of the block by one with a confidence above X.", ge=0
+    )
     stop: tuple[Stop, ...] = _keyword(
         (), "End the text before this string. Repeat for several.", max_length=MAX_STOPS
     )
@@ -125,25 +138,31 @@ class Sampling(BaseModel):
         defaults = self.model_dump() | dict(fast if is_fast else {})
         if any(given.get(name) is not None for name in REVEAL_RULES):
             defaults |= dict.fromkeys(REVEAL_RULES)
+        is_unranked = given.get("order", "max_prob") not in PROBABILITY_ORDERS
+        if self.sampler == "block" and (is_unranked or given.get("order_temperature")):
+            defaults |= {"threshold": None, "edit_threshold": None}  # the recipe's give way
         merged = validate(Sampling, defaults | given, "Sampling", InputError)
-        if merged.sampler == "confidence":
-            return merged.with_comparable_confidence(given)
-        off = {name: Sampling.model_fields[name].default for name in CONFIDENCE_ONLY}
-        for name in CONFIDENCE_ONLY:
+        unread = [name for name, samplers in READERS.items() if merged.sampler not in samplers]
+        off = {name: Sampling.model_fields[name].default for name in unread}
+        for name in unread:
             if given.get(name, off[name]) != off[name]:
-                raise InputError(f"{name} belongs to the confidence sampler, not {merged.sampler}.")
-        return merged.model_copy(update=off)
+                owner = READERS[name][0]
+                raise InputError(f"{name} belongs to the {owner} sampler, not {merged.sampler}.")
+        return merged.model_copy(update=off).with_comparable_confidence(given)
 
     def with_comparable_confidence(self, given: Mapping[str, Any]) -> "Sampling":
         """A threshold or a factor reads a probability, which only two of the orders give."""
-        if not self.reveals_by_confidence:
+        rules = [
+            name for name in (*REVEAL_RULES, "edit_threshold") if getattr(self, name) is not None
+        ]
+        if not rules:
             return self
         if self.threshold is not None and self.factor is not None:
             raise InputError("threshold and factor are two rules for one choice: give one.")
-        rule = "factor" if self.threshold is None else "threshold"
+        rule = rules[0]
         if self.order_temperature:
             raise InputError(f"{rule} reads plain confidences, so order_temperature must be 0.")
-        if self.order in ("low_confidence", "max_prob"):
+        if self.order in PROBABILITY_ORDERS:
             return self
         if "order" in given:
             raise InputError(

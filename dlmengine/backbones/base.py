@@ -1,6 +1,6 @@
 """What every backbone shares: its description, and the loop over blocks that calls the taps."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
@@ -33,6 +33,8 @@ class Spec:
     # Unless None, a token sees no block after its own. This is the default size of the blocks.
     block: int | None = None
     start_id: int | None = None  # stands for an empty prompt, where the model needs a token
+    image_id: int | None = None  # holds an image's place, in a model that could read one
+    has_experts: bool = False  # which the host picks in each pass, so that no graph can hold it
 
     def __post_init__(self) -> None:
         for token in (self.pad_id, *self.end_ids, *self.barred_ids):
@@ -72,9 +74,10 @@ class Backbone(nn.Module):
 
     spec: Spec
     blocks: nn.ModuleList
-    head: nn.Module  # affine, from `finish`'s output to logits
+    head: nn.Module  # from `finish`'s output to logits; affine, as guidance needs, given a mask
+    defaults: Mapping[str, object] = MappingProxyType({})  # the checkpoint's own, over the recipe's
     embedding: Embedding
-    unused_tensors: Collection[str] = ()  # which a checkpoint may hold
+    unused_tensors: Container[str] = ()  # which a checkpoint may hold
     ties: Mapping[str, str] = MappingProxyType({})  # those that are copies, and their originals
 
     @property
@@ -96,11 +99,25 @@ class Backbone(nn.Module):
     def finish(self, x: Tensor, context: Context) -> Tensor:
         raise NotImplementedError
 
-    def whole(self, ids: Tensor, real: Tensor | None = None, sigma: Tensor | None = None) -> Pass:
+    def feedback(self, logits: Tensor) -> Tensor:
+        """For a model that reads its last prediction: that as its next pass takes it, [N, d]."""
+        raise NotImplementedError
+
+    def whole(
+        self,
+        ids: Tensor,
+        real: Tensor | None = None,
+        sigma: Tensor | None = None,
+        block: int | None = None,
+    ) -> Pass:
         """The plain pass over `ids` [B, L], where `real` is false at padding."""
         is_real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
         sees = None if real is None else real[:, None, None, :]
-        return Pass(ids, Tokens(self.spec.positions(ids, is_real), sees), sigma)
+        positions, reach = self.spec.positions(ids, is_real), None
+        if size := block or self.spec.block:
+            ends = (positions.clamp(min=0) // size + 1) * size
+            reach = torch.searchsorted(is_real.cumsum(1), ends, right=True)
+        return Pass(ids, Tokens(positions, sees, reach=reach), sigma)
 
     def forward(self, run: Pass) -> Tensor:
         """Return the head's input at the wanted tokens."""

@@ -11,8 +11,8 @@ import torch
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 from torch import Tensor
 
-from dlmengine.backbones.base import Backbone
-from dlmengine.backbones.weights import Weights
+from dlmengine.backbones.base import Backbone, Spec
+from dlmengine.backbones.weights import Manifest, Weights
 from dlmengine.layers.rotation import frequencies
 
 
@@ -35,7 +35,7 @@ GENERATION = names("""
     diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
     no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences output_scores
     return_dict_in_generate remove_invalid_values bos_token_id eos_token_id pad_token_id
-    sep_token_id mask_token_id
+    sep_token_id mask_token_id dlmengine_recipe
 """)
 
 
@@ -64,6 +64,38 @@ class ModelConfig(Section):
 
     def build(self, weights: Weights) -> Backbone:
         raise NotImplementedError
+
+    def spec(self) -> Spec:
+        return self.build(Manifest()).spec
+
+    def defaults(self) -> dict[str, object]:
+        """The checkpoint's own sampling keywords and rules. None leaves the recipe's."""
+        return {}
+
+
+class GenerationConfig(Section):
+    """generation_config.json, which `Checkpoint` puts in the config."""
+
+    harmless = names("""
+        _from_model_config transformers_version bos_token_id pad_token_id max_length max_new_tokens
+        use_cache cache_implementation trust_remote_code
+    """)
+
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+
+    def unknown_keys(self) -> Iterator[str]:
+        is_off = (self.model_extra or {}).get("repetition_penalty") == 1
+        return (key for key in super().unknown_keys() if key != "repetition_penalty" or not is_off)
+
+
+def listed(*tokens: int | list[int] | None) -> tuple[int, ...]:
+    """In order, and each once."""
+    lists = ([each] if isinstance(each, int) else each or [] for each in tokens)
+    return tuple(dict.fromkeys(token for each in lists for token in each))
 
 
 class Rope(Section):

@@ -1,7 +1,7 @@
 """The one body of the Llama-like families. `llama_configs` has what sets each apart."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +9,13 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.config import ModelConfig, Rope, names
+from dlmengine.backbones.config import ModelConfig, Rope, listed, names
 from dlmengine.backbones.weights import Weights
-from dlmengine.layers.mlp import GatedMLP
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.passes import Context, Pass
 from dlmengine.layers.rotation import rotation
+
+MLP = "gate_proj", "up_proj", "down_proj"
 
 
 class Layout(NamedTuple):
@@ -26,7 +27,7 @@ class Layout(NamedTuple):
     qkv: tuple[str, ...] = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"  # or one
     head_norms: tuple[str, ...] = ()  # for queries and keys
     mix: str = "self_attn.o_proj"
-    mlp: tuple[str, str, str] = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+    mlp: tuple[str, ...] = tuple(f"mlp.{part}" for part in MLP)
     final_norm: str = "model.norm"
     head: str = "lm_head"
     qkv_bias: bool = False
@@ -88,8 +89,8 @@ class Config(ModelConfig):
     def spec(self) -> Spec:
         raise NotImplementedError
 
-    def spec_with(self, family: str, mask: int, ends: Sequence[int | None], **rest: object) -> Spec:
-        end_ids = tuple(dict.fromkeys(token for token in ends if token is not None))
+    def spec_with(self, family: str, mask: int, ends: Sequence[Any], **rest: Any) -> Spec:
+        end_ids = listed(*ends)
         return Spec(
             family,
             self.hidden_size,
@@ -99,26 +100,24 @@ class Config(ModelConfig):
             mask_id=mask,
             pad_id=end_ids[0],
             end_ids=end_ids,
-            barred_ids=() if "noise" in rest else (mask,),
+            barred_ids=(mask,) if rest.get("noise", "mask") == "mask" else (),
             is_rotary=True,
-            **rest,  # type: ignore[arg-type]
+            **rest,
         )
 
     def mlp(self, weights: Weights, name: str, layer: int) -> nn.Module:
-        parts = [f"{name}.{part}" for part in self.layout.mlp]
-        return gated_mlp(weights, parts, self.hidden_size, self.intermediate_size)
+        return gated_mlp(weights, name, self.hidden_size, self.intermediate_size, self.layout.mlp)
 
     def build(self, weights: Weights) -> Backbone:
         return Llama(self, weights)
 
 
-def gated_mlp(weights: Weights, parts: Sequence[str], width: int, wide: int) -> GatedMLP:
-    gate, up, down = parts
-    return GatedMLP(
-        weights.linear(gate, width, wide, bias=False),
-        weights.linear(up, width, wide, bias=False),
-        weights.linear(down, wide, width, bias=False),
-    )
+def gated_mlp(
+    weights: Weights, name: str, d: int, wide: int, parts: Sequence[str] = MLP, gelu: bool = False
+) -> nn.Module:
+    shapes = zip(parts, [(wide, d), (wide, d), (d, wide)], strict=True)
+    gate, up, down = (weights.borrow(f"{name}.{part}.weight", *shape) for part, shape in shapes)
+    return weights.gated_mlp(gate, up, down, gelu)
 
 
 def norm(config: Config, weights: Weights, name: str) -> RMSNorm:
@@ -147,10 +146,8 @@ class Block(nn.Module):
         parts = [f"{name}.{part}" for part in layout.qkv]
         self.attention_norm = norm(config, weights, f"{name}.{layout.norms[0]}")
         if len(parts) == 1:
-            (q, k, v), biases = (
-                weights.borrow(f"{parts[0]}.weight", sum(widths), d).split(widths),
-                None,
-            )
+            q, k, v = weights.borrow(f"{parts[0]}.weight", sum(widths), d).split(widths)
+            biases = None
         else:
             named = dict(zip(parts, widths, strict=True))
             (q, k, v), biases = weights.borrow_all(named, d, layout.qkv_bias)

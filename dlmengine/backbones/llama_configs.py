@@ -1,11 +1,11 @@
 """The families that share the Llama body: their configs, tensor names and special tokens."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from dlmengine.backbones.base import Spec
-from dlmengine.backbones.config import Rope, names
+from dlmengine.backbones.config import GenerationConfig, Rope, listed, names
 from dlmengine.backbones.llama import Config, Layout
 
 
@@ -81,3 +81,70 @@ class Llada(Masked):
 
     def spec(self) -> Spec:
         return self.spec_with("llada", self.mask_token_id, self.ends(126348))
+
+
+QWEN3 = Layout(head_norms=("self_attn.q_norm", "self_attn.k_norm"))
+
+
+class Sdar(Masked):
+    harmless = Masked.harmless | names("fuse_cross_entropy")
+    layout = QWEN3
+
+    block_size: PositiveInt = 4
+    generation_config: GenerationConfig = GenerationConfig()
+
+    def spec(self) -> Spec:
+        ends = [self.eos_token_id, self.eot_token_id, self.generation_config.eos_token_id]
+        return self.spec_with("sdar", self.mask_token_id, ends, block=self.block_size)
+
+
+class Dllm(Masked):
+    """The same config serves for two ways of attending, so the recipe must say which."""
+
+    layout = QWEN3
+
+    dlmengine_recipe: Literal["qwen3-mdlm", "qwen3-bd3lm"]
+
+    def spec(self) -> Spec:
+        name, ends = self.dlmengine_recipe, [self.eos_token_id, self.eot_token_id]
+        block = 32 if name == "qwen3-bd3lm" else None
+        return self.spec_with(name, self.mask_token_id, ends, block=block)
+
+
+class Causal(Config):
+    """Llama, and SmolLM."""
+
+    harmless = Config.harmless | names("is_llama_config pretraining_tp")
+
+    rope_theta: PositiveFloat | None = 10_000
+    rms_norm_eps: float = 1e-6
+    bos_token_id: int | None = None
+    eos_token_id: int | Annotated[list[int], Field(min_length=1)]
+    generation_config: GenerationConfig = GenerationConfig()
+    mlp_bias: Literal[False] = False
+    rope_interleaved: Literal[False] = False
+    use_mrope: Literal[False] = False
+
+    def spec(self) -> Spec:
+        ends = listed(self.eos_token_id, self.generation_config.eos_token_id)
+        start = ends[0] if self.bos_token_id is None else self.bos_token_id
+        return self.spec_with(
+            "causal", self.vocab_size, ends, shift=1, noise="none", block=1, start_id=start
+        )
+
+    def defaults(self) -> dict[str, object]:
+        own = self.generation_config
+        if not own.do_sample:
+            return {}
+        top_k = self.vocab_size if own.top_k == 0 else own.top_k
+        return {"temperature": own.temperature, "top_k": top_k, "top_p": own.top_p}
+
+
+class Qwen2(Causal):
+    layout = Layout(qkv_bias=True)
+
+
+class Qwen3(Causal):
+    layout = QWEN3
+
+    head_dim: PositiveInt | None = 128

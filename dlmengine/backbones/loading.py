@@ -1,7 +1,7 @@
 """From a config to a backbone: check every tensor and the memory, then load."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import psutil
@@ -9,7 +9,7 @@ import torch
 
 from dlmengine.backbones.base import Backbone
 from dlmengine.backbones.checkpoint import Checkpoint
-from dlmengine.backbones.families import builder_for, parsed
+from dlmengine.backbones.families import build, parsed
 from dlmengine.backbones.weights import Manifest, RandomWeights, StoredWeights
 from dlmengine.errors import LoadError, report_unknown_keys, unknown
 from dlmengine.layers.packed import FORMATS
@@ -28,7 +28,7 @@ def choose_format(weights: str | None) -> str | None:
 def dry_run(config: dict[str, Any]) -> tuple[Backbone, Manifest]:
     """The backbone on the meta device, and the tensors that it needs."""
     manifest = Manifest()
-    return builder_for(config)(config, manifest), manifest
+    return build(config, manifest), manifest
 
 
 def load_backbone(
@@ -53,7 +53,7 @@ def load_backbone(
             f"{manifest.parameters:,}",
         )
     weights = StoredWeights(checkpoint, device, dtype, tuned, format)
-    return builder_for(checkpoint.config)(checkpoint.config, weights), weights.fingerprint()
+    return build(checkpoint.config, weights), weights.fingerprint()
 
 
 def random_backbone(
@@ -65,11 +65,11 @@ def random_backbone(
     format: str | None = None,
 ) -> Backbone:
     check_memory("This model", dry_run(config)[1], device, dtype, format)
-    return builder_for(config)(config, RandomWeights(device, dtype, tuned, seed, format))
+    return build(config, RandomWeights(device, dtype, tuned, seed, format))
 
 
 def check_tensors(
-    model: str, manifest: Manifest, stored: Mapping[str, tuple[int, ...]], unused: Collection[str]
+    model: str, manifest: Manifest, stored: Mapping[str, tuple[int, ...]], unused: Container[str]
 ) -> None:
     faults = [f"{name} is missing" for name in manifest.shapes if name not in stored]
     for name, shape in stored.items():

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 def info(
-    model: options.Model = None, pack: options.PackSource = None, schedule: options.Schedule = None
+    model: options.Model = None,
+    pack: options.PackSource = None,
+    schedule: options.Schedule = None,
+    recipe: options.RecipeName = None,
+    mask_id: options.MaskId = None,
 ) -> None:
     """Show the model, the pack's poles and the active kernel.
 
@@ -29,7 +33,7 @@ def info(
     if model is None and chosen is not None:
         say(f"Model: {chosen.model.id if chosen.model else f'any of width {chosen.width}'}")
     else:
-        chosen = _print_model(model, chosen)
+        chosen = _print_model(model, chosen, recipe, mask_id)
     say(f"Kernel: {op.kernel_name(choose_device(None))}")
 
     poles = [pole for a in chosen.attributes.values() for pole in a.poles] if chosen else []
@@ -44,17 +48,20 @@ def info(
         raise InputError("Rating a --schedule needs a pack from `dlmengine fit --sensitivity`.")
 
 
-def _print_model(model: str | None, pack: "Pack | None") -> "Pack | None":
+def _print_model(
+    model: str | None, pack: "Pack | None", name: str | None, mask_id: int | None
+) -> "Pack | None":
     """Return the pack that goes with the model."""
-    from dlmengine.backbones import Checkpoint
     from dlmengine.backbones.loading import dry_run
+    from dlmengine.engine.opening import open_checkpoint
     from dlmengine.engine.recipe import load_recipe, locate, recipe_names
     from dlmengine.steering import Pack
 
     source = locate(model)
     known = {recipe.model: recipe.config for recipe in map(load_recipe, recipe_names())}
-    backbone, manifest = dry_run(known.get(str(source)) or Checkpoint(source).config)
-    spec, recipe = backbone.spec, load_recipe(backbone.spec.family)
+    config = known.get(str(source)) if name is None and mask_id is None else None
+    backbone, manifest = dry_run(config or open_checkpoint(source, None, name, mask_id)[0].config)
+    spec, recipe = backbone.spec, load_recipe(backbone.spec.family).for_model(backbone)
     say(
         f"Model: {source} ({spec.family}): {manifest.parameters:,} parameters, "
         f"{spec.depth} layers of width {spec.width}, up to {spec.max_length:,} tokens"

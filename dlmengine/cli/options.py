@@ -8,8 +8,13 @@ from dlmengine.cli.flags import Command, with_flags
 
 Model = Annotated[
     str | None,
-    Option(help="A folder, a hub id, or roberta (the default), mdlm, sedd, llada or dream."),
+    Option(help="A folder, a hub id, or a recipe's name, such as llada or sdar. Default: roberta."),
 ]
+RecipeName = Annotated[
+    str | None,
+    Option(help="llada2, llada2.1, qwen3-mdlm or qwen3-bd3lm, if the model's name does not say."),
+]
+MaskId = Annotated[int | None, Option(help="The mask token's id, if the model's files do not say.")]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
 PackSource = Annotated[
     str | None,
@@ -43,6 +48,8 @@ LOADING = {
     "device": Device,
     "dtype": Dtype,
     "weights": Weights,
+    "recipe": RecipeName,
+    "mask_id": MaskId,
 }
 
 

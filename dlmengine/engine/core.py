@@ -24,7 +24,7 @@ from dlmengine.engine.text import Codec
 from dlmengine.errors import InputError, LoadError
 from dlmengine.files import PathLike
 from dlmengine.layers.passes import Pass
-from dlmengine.limits import MAX_SEED, whole_number
+from dlmengine.limits import MAX_LENGTH, MAX_SEED, whole_number
 from dlmengine.runtime import Room, Scheduler, Slots
 from dlmengine.runtime.capture import Capturer
 from dlmengine.runtime.graphs import Graphs
@@ -38,6 +38,7 @@ from dlmengine.steering.schedule import Schedule, Steer
 # Without a batch size, this many rows or this many tokens run at once, whichever is less.
 BATCH_ROWS = 64
 BATCH_TOKENS = {"cpu": 2_048, "cuda": 16_384}
+HELD_PER_RUN = 8  # with an exact cache, a pass runs few of the tokens that its rows hold
 PACKS_KEPT = 8
 GRAPH_SETS_KEPT = 2
 
@@ -47,8 +48,8 @@ class Core:
         self, model: Backbone, identity: ModelIdentity, tokenizer: Any, graphs: bool = False
     ) -> None:
         self.model, self.identity = model, identity
-        self.recipe = load_recipe(model.spec.family)
-        self.codec = Codec(tokenizer, model.spec, self.recipe.text_start)
+        self.recipe = load_recipe(model.spec.family).for_model(model)
+        self.codec = Codec(tokenizer, model.spec, self.recipe.text_start, self.recipe.template)
         self.sampling = self.recipe.sampling
         self.source = identity.id  # what `Engine.load` opens the model by
         # The options of `Engine.load` that change the output, the dtype aside, if not the defaults.
@@ -69,8 +70,7 @@ class Core:
         keywords: Mapping[str, Any] | None = None,
     ) -> Call:
         sampling = self.sampling.updated(keywords or {}, self.recipe.fast)
-        if sampling.sampler == "analytic" and not self.recipe.rules.has_scores:
-            raise InputError("The analytic sampler needs SEDD's scores, which this model lacks.")
+        self.recipe.check(sampling, self.model.spec)
         chosen = self.pack if pack is None else self._opened(pack)
         no_pack = (
             f"{self.identity.id} has no pack to steer with. Make one from a few sentences, with "
@@ -87,6 +87,7 @@ class Core:
             steer,
             "uniform" if schedule is None else schedule,
             None if seed is None else whole_number("seed", seed, 0, MAX_SEED),
+            self.recipe.rules,
         )
 
     def start(self, task: Task, key: Any = None) -> Generation:
@@ -99,7 +100,8 @@ class Core:
         rows, device = min(count, batch_size or BATCH_ROWS), self.model.device
         if batch_size is not None:
             return Room(rows, rows * longest)
-        tokens = min(rows * longest, BATCH_TOKENS[device.type])
+        is_exact = is_cached and self.model.spec.block is not None
+        tokens = min(rows * longest, BATCH_TOKENS[device.type] * (HELD_PER_RUN if is_exact else 1))
         if is_cached:  # it leaves half of the free memory to the passes
             tokens = min(tokens, free_memory(device) // 2 // cache_bytes_per_token(self.model))
         return Room(rows, max(tokens, longest))
@@ -168,7 +170,8 @@ class Core:
             )
         return pack
 
-    def inputs(self, ids: Any, mask: Any, sigma: Any) -> Pass:
+    def inputs(self, ids: Any, mask: Any, sigma: Any, block: int | None = None) -> Pass:
+        block = None if block is None else whole_number("block", block, 1, MAX_LENGTH)
         spec, texts = self.model.spec, [ids] if isinstance(ids, str) else ids
         if isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts):
             if mask is not None:
@@ -201,7 +204,7 @@ class Core:
             sigma = noise_level(masks / counted.sum(1).clamp(min=1))
         if len(sigma) not in (1, len(ids)):
             raise InputError(f"sigma must be one number or {len(ids)}, not {len(sigma)}.")
-        return self.model.whole(ids.long(), real, sigma)
+        return self.model.whole(ids.long(), real, sigma, block)
 
     def _opened(self, pack: PathLike | Pack) -> Pack:
         """A file is read again only once it has changed, so its weights stay on the device."""

@@ -7,12 +7,12 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from dlmengine.backbones import Backbone, Checkpoint, load_backbone, random_backbone
-from dlmengine.backbones.loading import choose_format, dry_run
+from dlmengine.backbones import Backbone, load_backbone, random_backbone
+from dlmengine.backbones.loading import choose_format
 from dlmengine.engine.core import Core
 from dlmengine.engine.devices import choose_device, choose_dtype
 from dlmengine.engine.learn import learn
-from dlmengine.engine.recipe import load_recipe, locate
+from dlmengine.engine.opening import check_graphs, open_checkpoint
 from dlmengine.engine.requests import Prompt, Request, Sample
 from dlmengine.engine.rewrite import SHARE, TEMPERATURE, Rewritten, rewriting
 from dlmengine.engine.saes import Saes
@@ -53,12 +53,15 @@ class Engine:
         revision: str | None = None,
         graphs: bool = False,
         weights: str | None = None,
+        recipe: str | None = None,
+        mask_id: int | None = None,
     ) -> "Engine":
-        """Load a folder, a hub id, or one of roberta (the default), mdlm, sedd, llada and dream.
+        """Load a folder, a hub id, or a name from docs/models.md. The default is roberta.
 
         The default is CUDA in bfloat16 where it can be had, and otherwise the CPU in float32.
         `graphs` replays each forward pass as a CUDA graph. `weights` is int8 or int4, to round
-        the matrices while loading: docs/weights.md has what that saves and costs.
+        the matrices while loading: docs/weights.md has what that saves and costs. `recipe` and
+        `mask_id` are for checkpoints whose files do not say.
         """
         place = choose_device(device)
         precision, weights = choose_dtype(dtype, place), choose_format(weights)
@@ -67,9 +70,9 @@ class Engine:
         if pack is not None and not isinstance(pack, Pack):
             pack = Pack.load(pack)  # first, as it fails sooner
 
-        checkpoint = Checkpoint(locate(model), revision)
-        recipe = load_recipe(dry_run(checkpoint.config)[0].spec.family)
-        tokenizer = load_tokenizer(checkpoint, recipe)
+        checkpoint, chosen = open_checkpoint(model, revision, recipe, mask_id)
+        check_graphs(checkpoint.config, graphs)
+        tokenizer = load_tokenizer(checkpoint, chosen)
         if getattr(tokenizer, "mask_token_id", None) is not None:
             checkpoint.config.setdefault("mask_token_id", tokenizer.mask_token_id)
         backbone, fingerprint = load_backbone(checkpoint, place, precision, format=weights)
@@ -78,15 +81,16 @@ class Engine:
         )
         engine = cls(backbone, identity, tokenizer, graphs)
         core = engine.core
-        core.loading |= {"weights": weights} if weights else {}
+        options = {"weights": weights, "recipe": recipe, "mask_id": mask_id}
+        core.loading |= {name: value for name, value in options.items() if value is not None}
         core.source = checkpoint.id if checkpoint.revision else str(checkpoint.folder.resolve())
         if tokenizer is not None:
             name_special_tokens(tokenizer, backbone.spec)
-        if is_chat_tuned(core.source, tokenizer, recipe):
+        if is_chat_tuned(checkpoint, tokenizer, chosen):
             core.sampling = core.sampling.updated({"chat": True})
 
-        if pack is None and recipe.shipped_pack:
-            shipped = Pack.load(recipe.shipped_pack)
+        if pack is None and chosen.shipped_pack:
+            shipped = Pack.load(chosen.shipped_pack)
             pack = shipped if shipped.model and shipped.model.matches(identity) else None
         core.pack = core.fitting(pack)
         logger.info("Loaded %s on %s in %s", identity.id, place, weights or precision)
@@ -200,23 +204,36 @@ class Engine:
         return trace(self.core, call, prompt, sae, top)
 
     @torch.no_grad()
-    def logits(self, input_ids: Any, attention_mask: Any = None, sigma: Any = None) -> Tensor:
+    def logits(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        sigma: Any = None,
+        block: int | None = None,
+    ) -> Tensor:
         """The raw, unsteered head output [B, L, V], for ids [B, L], a text or a list of texts.
 
-        By default `sigma` follows the mask rate.
+        By default `sigma` follows the mask rate. With `block`, a token sees no block after its own.
         """
         model = self.core.model
-        return model.head(model(self.core.inputs(input_ids, attention_mask, sigma)))
+        return model.head(model(self.core.inputs(input_ids, attention_mask, sigma, block)))
 
     @torch.no_grad()
     def states(
-        self, input_ids: Any, layers: Sequence[int], attention_mask: Any = None, sigma: Any = None
+        self,
+        input_ids: Any,
+        layers: Sequence[int],
+        attention_mask: Any = None,
+        sigma: Any = None,
+        block: int | None = None,
     ) -> dict[int, Tensor]:
         """The unsteered output [B, L, d] of each block in `layers`. Later blocks are not run."""
         if not isinstance(layers, Iterable):
             raise InputError(f"layers must be a list, not {layers!r:.80}.")
         wanted = [whole_number("A layer", n, 0, self.core.model.spec.depth - 1) for n in layers]
-        return self.core.model.states(self.core.inputs(input_ids, attention_mask, sigma), wanted)
+        return self.core.model.states(
+            self.core.inputs(input_ids, attention_mask, sigma, block), wanted
+        )
 
     def _samples(
         self, call: Call, prompts: Prompts, batch_size: int | None, demand: Demand
@@ -256,6 +273,7 @@ def random_engine(
     weights: str | None = None,
 ) -> Engine:
     """For benchmarks and checks: any shape, with no download."""
+    check_graphs(config, graphs)
     identity = ModelIdentity(id="random weights", revision=None, fingerprint="random")
     backbone = random_backbone(config, device, dtype, format=choose_format(weights))
     engine = Engine(backbone, identity, None, graphs)

@@ -31,20 +31,20 @@ class Follower:
 
     def __init__(self, row: Generation, is_streamed: bool, shows_canvas: bool = False) -> None:
         self.row, self.progress = row, Progress()
-        self._shows_canvas, self._seen, self._settled = shows_canvas, row.policy.canvas.copy(), 0
+        self._shows_canvas, self._seen, self._settled = shows_canvas, np.array(row.task.ids), 0
         # `settled_text` is of the last stretch alone, so several gaps are told at the end.
         is_one_stretch = bool((np.diff(row.policy.masks) == 1).all())
         self._appends = is_streamed and is_one_stretch
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.row.task.ids) - len(self.row.policy.masks)
+        return len(self.row.task.ids) - int(self.row.policy.generated.sum())
 
     @property
     def completion_tokens(self) -> int:
         """Once it is done. End tokens, which fill what is left of the canvas, do not count."""
         policy = self.row.policy
-        return int(np.isin(policy.canvas[policy.masks], policy.spec.end_ids, invert=True).sum())
+        return int(np.isin(policy.canvas[policy.generated], policy.spec.end_ids, invert=True).sum())
 
     def look(self) -> bool:
         """Bring `progress` up to date after a pass, and say whether it changed."""
@@ -61,8 +61,9 @@ class Follower:
 
     def _spans(self) -> list[Span]:
         row, policy = self.row, self.row.policy
-        canvas, ids = policy.canvas, policy.canvas.tolist()
-        tests = [canvas == policy.spec.mask_id, ~policy.generated, canvas != self._seen]
+        canvas = policy.canvas[: len(row.task.ids)]
+        ids, generated = canvas.tolist(), policy.generated[: len(canvas)]
+        tests = [canvas == policy.spec.mask_id, ~generated, canvas != self._seen]
         kinds = np.select(tests, ["mask", "given", "new"], "written").tolist()
         self._seen = canvas.copy()
         spans, start = [], row.task.given if row.task.chat else 0

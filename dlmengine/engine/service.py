@@ -157,6 +157,8 @@ class Service:
 
     def _gap(self, call: Call, prompt: Prompt, suffix: str) -> Request:
         codec, sampling = call.codec, call.sampling
+        if not codec.spec.fills_gaps:
+            raise InputError("This model does not read ahead, so it cannot lead up to a suffix.")
         if sampling.chat:
             raise InputError("suffix is filled in plain text, so chat must be off.")
         before = codec.encode(prompt, False, sampling.gaps).ids

@@ -9,6 +9,7 @@ from dlmengine.engine.requests import Request, own_keywords
 from dlmengine.engine.text import Codec, Encoded
 from dlmengine.errors import InputError
 from dlmengine.limits import MAX_LENGTH, MAX_SEED, whole_number
+from dlmengine.samplers import POLICIES, Rules
 from dlmengine.samplers.random import fresh_seed, row_seed
 from dlmengine.sampling import Sampling
 from dlmengine.steering import Pack
@@ -31,10 +32,11 @@ class Task:
     seed: int
     sampling: Sampling
     doses: list[Dose]
+    overhang: int = 0  # masks after `ids` that complete the last block
 
     @property
     def size(self) -> int:
-        return len(self.ids) * self.sampling.lanes
+        return (len(self.ids) + self.overhang) * self.sampling.lanes
 
     @property
     def steer(self) -> dict[str, float]:
@@ -53,6 +55,7 @@ class Call:
     steer: Steer
     schedule: Schedule
     seed: int | None
+    rules: Rules
 
     def task(self, request: Request, index: int) -> Task:
         """Check the call's `index`-th row. This raises every error that a row's input can cause."""
@@ -61,7 +64,9 @@ class Call:
         if sampling.stop and codec.tokenizer is None:
             raise InputError("stop reads text, and this checkpoint has no tokenizer.")
         prompt, head, chat = self._encoded(request.prompt)
-        ids = head + [codec.spec.mask_id] * self._length(request, head) + codec.closing
+        policy, length = POLICIES[sampling.sampler], self._length(request, head)
+        policy.check(head, length, sampling, codec.spec)
+        ids = head + [codec.spec.mask_id] * length + codec.closing
         if codec.spec.mask_id not in ids:
             raise InputError("There is nothing to generate: length is 0 and no [MASK] is given.")
 
@@ -69,7 +74,8 @@ class Call:
             seed = whole_number("seed", request.seed, 0, MAX_SEED)
         else:
             seed = fresh_seed() if self.seed is None else row_seed(self.seed, index)
-        return Task(prompt, chat, len(head), ids, seed, sampling, self._doses(request))
+        overhang = policy.overhang(ids, sampling, codec.spec, self.rules)
+        return Task(prompt, chat, len(head), ids, seed, sampling, self._doses(request), overhang)
 
     def _encoded(self, prompt: Any) -> Encoded:
         if isinstance(prompt, Mapping):

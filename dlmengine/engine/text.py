@@ -24,9 +24,13 @@ class Encoded(NamedTuple):
 
 
 class Codec:
-    def __init__(self, tokenizer: Any, spec: Spec, text_start: int | None) -> None:
-        self.tokenizer, self.spec = tokenizer, spec
+    def __init__(
+        self, tokenizer: Any, spec: Spec, text_start: int | None, template: Mapping[str, Any] = {}
+    ) -> None:
+        self.tokenizer, self.spec, self.template = tokenizer, spec, template
         self.start = [text_start] if text_start is not None and text_start < spec.vocabulary else []
+        if spec.noise == "none" and tokenizer is not None:
+            self.start = tokenizer.encode("")[:1]  # Llama's puts a token first, and Qwen's none
         self.opening, self.closing = ([spec.frame[0]], [spec.frame[1]]) if spec.frame else ([], [])
         self._known = 0 if tokenizer is None else len(tokenizer)
 
@@ -102,6 +106,8 @@ class Codec:
         return whole[len(commonprefix([self.text(context), whole])) :]  # noqa: RUF071
 
     def _encode_text(self, prompt: str, gaps: bool) -> list[int]:
+        if not prompt and self.spec.start_id is not None:
+            return [self.spec.start_id]
         if not prompt:
             return self.opening + self.start * self.spec.shift  # a shifted model needs one token
         if not gaps:
@@ -127,7 +133,7 @@ class Codec:
             )
         try:
             text = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False, **self.template
             )
         except Exception as failure:  # a template may raise anything
             raise InputError(f"The chat template refuses these messages: {failure}") from None
@@ -159,6 +165,11 @@ def _check_text(text: str) -> None:
 
 def _checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
     for message in messages:
+        parts = message.get("content") if isinstance(message, Mapping) else None
+        if isinstance(parts, list) and any(
+            isinstance(part, Mapping) and "image" in str(part.get("type")) for part in parts
+        ):
+            raise InputError("dlmengine takes no image inputs: a message's content is text.")
         if not isinstance(message, Mapping) or not all(
             isinstance(message.get(key), str) for key in ("role", "content")
         ):

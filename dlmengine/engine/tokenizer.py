@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 def load_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Any:
     """Built from a named class, as the auto classes would want the checkpoint's own code."""
-    folder = checkpoint.folder
+    folder = checkpoint.tokenizer_folder
     if not (folder / "tokenizer.json").is_file() and not (folder / "vocab.json").is_file():
         sizes = [(c.get("vocab_size"), c.get("tokens")) for c in (checkpoint.config, recipe.config)]
         if recipe.tokenizer is None or sizes[0] != sizes[1]:
@@ -67,21 +67,19 @@ def name_special_tokens(tokenizer: Any, spec: Spec) -> None:
             setattr(tokenizer, f"{role}_token", tokenizer.convert_ids_to_tokens(token))
 
 
-def is_chat_tuned(source: str, tokenizer: Any, recipe: Recipe) -> bool:
+def is_chat_tuned(checkpoint: Checkpoint, tokenizer: Any, recipe: Recipe) -> bool:
     """Base checkpoints ship a template too, so only the name can tell."""
     if not getattr(tokenizer, "chat_template", None):
         return False
-    path = Path(source)
-    name = path.parts[-3] if path.parent.name == "snapshots" else path.name  # in the hub's cache
-    name = name.rpartition("--")[2].casefold()
+    name = f"{checkpoint.name} {checkpoint.base.name}"
     words = set(re.split(r"[^a-z]+", name))
-    is_known = any(known.casefold() in name for known in recipe.chat_names)
+    is_known = "base" not in words and any(known.casefold() in name for known in recipe.chat_names)
     if is_known or words & {"instruct", "chat", "it", "sft"}:
         return True
     if "base" not in words:
         logger.warning(
             "%s has a chat template, but its name does not say that it is tuned for chat, so text "
             "prompts go in as they are. To use the template, pass chat=True or --chat.",
-            source,
+            checkpoint.id,
         )
     return False

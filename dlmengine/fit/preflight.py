@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dlmengine.backbones.checkpoint import Checkpoint
 from dlmengine.backbones.loading import choose_format, dry_run
 from dlmengine.engine.devices import choose_device, choose_dtype
-from dlmengine.engine.recipe import load_recipe, locate
+from dlmengine.engine.opening import open_checkpoint
 from dlmengine.fit.corpus import check_corpus
 from dlmengine.fit.memory import Budget
 from dlmengine.fit.settings import FitSettings, fit_settings, likely_layers
@@ -18,9 +17,10 @@ def checked_settings(
     """`loading` has the keywords that `Engine.load` is about to be given."""
     device = choose_device(loading.get("device"))
     dtype = choose_dtype(loading.get("dtype"), device)
-    checkpoint = Checkpoint(locate(loading.get("model")), loading.get("revision"))
+    names = ("model", "revision", "recipe", "mask_id")
+    checkpoint, recipe = open_checkpoint(*(loading.get(name) for name in names))
     outline, manifest = dry_run(checkpoint.config)
-    spec, recipe = outline.spec, load_recipe(outline.spec.family)
+    spec = outline.spec
     settings = fit_settings(recipe, spec, changes, quick)
     budget = Budget(settings, spec, likely_layers(recipe, spec, settings), device, dtype)
     budget.check(manifest.bytes(dtype, choose_format(loading.get("weights"))))

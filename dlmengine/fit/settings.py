@@ -13,7 +13,6 @@ from pydantic import (
 )
 
 from dlmengine.backbones import Spec
-from dlmengine.backbones.loading import dry_run
 from dlmengine.engine.recipe import Recipe
 from dlmengine.errors import InputError, validate
 from dlmengine.steering.records import Gate, JudgeSpec
@@ -112,7 +111,7 @@ class FitSettings(_Strict):
 
 def default_layers(recipe: Recipe, spec: Spec) -> list[int]:
     """The recipe's layers, at the same relative depth in a model of another size."""
-    depth = dry_run(recipe.config)[0].spec.depth
+    depth = recipe.spec.depth
     return sorted({layer * spec.depth // depth for layer in recipe.fit["layers"]})
 
 
@@ -124,7 +123,7 @@ def likely_layers(recipe: Recipe, spec: Spec, settings: FitSettings) -> list[int
 
 
 def fit_settings(recipe: Recipe, spec: Spec, changes: dict[str, Any], quick: bool) -> FitSettings:
-    width = dry_run(recipe.config)[0].spec.width
+    width = recipe.spec.width
     values = {"prompts": recipe.sweep["prompts"], "sensitivity_samples": 200, **recipe.fit}
     values["layers"] = default_layers(recipe, spec)
     values["features"] = values["features"] * spec.width // width

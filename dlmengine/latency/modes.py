@@ -32,7 +32,8 @@ def mode_workloads(base: Workload, named: Sequence[str]) -> dict[str, Workload]:
             if named:
                 raise
             continue
-        if named or workload.sampling != base.sampling:
+        is_exact = base.engine.core.model.spec.block is not None  # then the two caches are one
+        if named or (workload.sampling != base.sampling and not (is_exact and name == "dual")):
             found[name] = workload
     return found if named or len(found) > 1 else {}
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dlmengine.backbones import Backbone, Checkpoint, load_backbone, random_backbone
-from dlmengine.backbones.loading import dry_run
+from dlmengine.backbones import Backbone, load_backbone, random_backbone
+from dlmengine.backbones.families import parsed
 from dlmengine.engine import Engine
 from dlmengine.engine.devices import choose_device, choose_dtype
 from dlmengine.engine.engine import random_engine
+from dlmengine.engine.opening import open_checkpoint
 from dlmengine.engine.recipe import Recipe, load_recipe, locate, recipe_names
 from dlmengine.errors import InputError, NumericError, unknown
 from dlmengine.latency.hooks import random_pack
@@ -76,9 +77,10 @@ def load_subject(
     if graphs and place.type != "cuda":
         raise InputError(f"CUDA graphs need a CUDA device, not {place}.")
     given = None if pack is None else _comparable(Pack.load(pack))
+    told = options.get("recipe"), options.get("mask_id")
 
     if random_weights:
-        config, label = _shape_of(model, depth)
+        config, label = _shape_of(model, depth, *told)
         engine = random_engine(config, place, precision, graphs, options.get("weights"))
         engine.pack = engine.core.fitting(given and given.for_any_model())
         offset = log_mean_score(engine) if engine.core.model.spec.family == "sedd" else 0
@@ -94,7 +96,7 @@ def load_subject(
         label = engine.core.identity.id
 
         def load_plain() -> Backbone:
-            checkpoint = Checkpoint(locate(model), engine.core.identity.revision)
+            checkpoint = open_checkpoint(model, engine.core.identity.revision, *told)[0]
             return load_backbone(checkpoint, place, precision, tuned=False)[0]
 
     spec = engine.core.model.spec
@@ -104,7 +106,7 @@ def load_subject(
 
 def steered_layers(recipe: Recipe, depth: int) -> list[int]:
     """The recipe's; or at another depth the same share of the blocks, and at least one."""
-    layers, full = recipe.fit["layers"], dry_run(recipe.config)[0].spec.depth
+    layers, full = recipe.fit["layers"], recipe.spec.depth
     if depth == full:
         return list(layers)
     count = max(1, round(len(layers) * depth / full))
@@ -115,8 +117,7 @@ def half_masked(model: Backbone) -> Tensor:
     """A short input [1, L] of arbitrary tokens."""
     spec = model.spec
     ids = torch.arange(min(16, spec.max_length), device=model.device) * 7919 % spec.vocabulary
-    ids[1::2] = spec.mask_id
-    return ids[None]
+    return spec.noised(ids, ids.new_ones(len(ids)).cumsum(0) % 2 == 0, torch.Generator())[None]
 
 
 def log_mean_score(engine: Engine) -> float:
@@ -144,21 +145,25 @@ def _comparable(pack: Pack) -> Pack:
     return pack
 
 
-def _shape_of(model: str | None, depth: int | None) -> tuple[dict[str, Any], str]:
+def _shape_of(
+    model: str | None, depth: int | None, recipe: str | None, mask_id: int | None
+) -> tuple[dict[str, Any], str]:
     """The config for random weights, and its label."""
     source = str(locate(model))
     recipes = {load_recipe(name).model: load_recipe(name) for name in recipe_names()}
     if Path(source).expanduser().is_dir():
-        checkpoint = Checkpoint(source)
+        checkpoint = open_checkpoint(source, None, recipe, mask_id)[0]
         name, config = checkpoint.id, checkpoint.config
     elif source in recipes:
+        if (recipe, mask_id) != (None, None):
+            raise InputError("With random weights, name the recipe as the model.")
         name, config = recipes[source].name, copy.deepcopy(recipes[source].config)
     else:
         raise unknown("model for random weights", model, recipe_names())
 
-    full = dry_run(config)[0].spec.depth
+    full = parsed(config).spec().depth
     if depth is None or whole_number("depth", depth, 1, full) == full:
         return config, f"{name} with random weights"
-    sizes = config if "model_type" in config else config["model"]  # SEDD nests them
+    sizes = config.get("text_config") or config.get("model") or config  # Gemma and SEDD nest them
     sizes.update({key: depth for key in DEPTH_KEYS if key in sizes})
     return config, f"{name} with random weights, cut to {depth} of {full} blocks"

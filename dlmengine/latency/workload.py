@@ -108,6 +108,8 @@ class Workload:
         prompt: list[int] | None = None,
         **sampling: Any,
     ) -> None:
+        if subject.engine.core.model.spec.block is not None:
+            sampling = {"ban_eos": True} | sampling  # or it might stop, and write fewer tokens
         self.subject, self.batch_size, self.keywords = subject, batch_size, sampling
         self.engine, self.device = subject.engine, subject.engine.device
         self.features: int = self.engine.core.recipe.fit["features"]
@@ -202,15 +204,15 @@ class Workload:
     @cached_property
     def states(self) -> dict[int, Tensor]:
         """The steered layers' states halfway through a short sample."""
-        length = min(self.sampling.length, 32)
-        call = self.engine.core.call(
-            seed=SEED, keywords={"length": length, "steps": min(length, 8)}
-        )
+        core, length = self.engine.core, min(self.sampling.length, 32)
+        steps = length if self.sampling.sampler == "causal" else min(length, 8)
+        call = core.call(seed=SEED, keywords={"length": length, "steps": steps})
         task = call.task(Request(self.prompt), 0)
-        [row] = self.engine.core.finished(None, [task])
-        canvas = row.policy.canvas.tolist()
-        canvas[task.given :: 2] = task.ids[task.given :: 2]
-        return self.engine.states([canvas], list(self.subject.pack.layers))
+        [row] = core.finished(None, [task])
+        ids, hidden = torch.from_numpy(row.policy.canvas), torch.tensor(row.policy.generated)
+        hidden[task.given + 1 :: 2] = False
+        noised = core.model.spec.noised(ids, hidden, torch.Generator().manual_seed(SEED))
+        return self.engine.states(noised[None], list(self.subject.pack.layers))
 
     def density(self) -> float:
         """The share of the lowered features' activations above zero. The op skips the others."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 
@@ -20,9 +21,19 @@ class KVCache:
         dtype: torch.dtype,
     ) -> None:
         self.places = places
-        self.layers = [
-            torch.zeros(2, places, *shape, device=device, dtype=dtype).unbind() for shape in shapes
-        ]
+        # Not zeroed, so that a CPU gives pages only to the places that come to be written.
+        self._pools = [torch.empty(2, places, *s, device=device, dtype=dtype) for s in shapes]
+        self.layers = [pool.unbind() for pool in self._pools]
+        for pool in self._pools:
+            pool[:, 0] = 0  # the spare place, which may be read first
+
+    def copy(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        """From the first places of each pair to the second. All are read before any is written."""
+        if pairs:
+            both = np.concatenate([np.stack(pair) for pair in pairs], 1)
+            sources, targets = torch.from_numpy(both).to(self._pools[0].device)
+            for pool in self._pools:
+                pool.index_copy_(1, targets, pool.index_select(1, sources))
 
     @staticmethod
     def bytes_per_token(shapes: Sequence[tuple[int, int]], dtype: torch.dtype) -> int:

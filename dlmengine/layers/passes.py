@@ -35,6 +35,13 @@ class Tokens(NamedTuple):
     steered: Tensor | None = None  # [B, L]
     reach: Tensor | None = None  # [B, L]: how many of its lane's keys each one sees; None is all
     anchor: Tensor | None = None  # [B, L]: the first key of each one's own block
+    is_canvas: Tensor | None = None  # shaped as the states are; false where they are read causally
+
+    def only(self, among: Tensor) -> "Tokens":
+        """Some of a plain pass's tokens, given their places [B, n] in [B, L], flattened."""
+        own = {name: getattr(self, name) for name in ("positions", "reach", "anchor", "is_canvas")}
+        picked = {name: take(t.flatten(), among) for name, t in own.items() if t is not None}
+        return Tokens(sees=self.sees, among=among, packing=None, **picked)
 
     def pick(self, x: Tensor) -> Tensor:
         """These tokens' share of values that cover all of the pass's tokens."""
@@ -74,6 +81,7 @@ class Pass(NamedTuple):
     wanted: Tokens | None = None  # the outputs that are needed; None is all
     cached: Cached | None = None
     taps: Sequence[Tap] = ()
+    feedback: Tensor | None = None  # [..., d], as the states are: the last pass's prediction
 
 
 class Context(NamedTuple):

@@ -10,21 +10,11 @@ from torch import Tensor
 from dlmengine.backbones import Spec
 from dlmengine.backbones.base import noise_level
 from dlmengine.layers.passes import Cached, Packing, Pass, Tokens
+from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.rows import Row
 from dlmengine.runtime.slots import SPARE_PLACE, UNSTEERED, Slot, Slots
 
 Arrays = dict[str, np.ndarray]
-
-
-class Lane(NamedTuple):
-    ids: np.ndarray  # all that it attends to
-    window: np.ndarray  # the positions that this pass computes
-    read: np.ndarray
-    steered: np.ndarray | bool
-    places: np.ndarray
-    row: int  # in the α table
-    step: int
-    time: float
 
 
 class Shape(NamedTuple):
@@ -39,13 +29,14 @@ class Shape(NamedTuple):
     is_ragged: bool
     is_cached: bool
     is_steered: bool
+    has_reach: bool
 
 
 def lanes_of(row: Row, slot: Slot, is_steered: bool) -> list[Lane]:
     policy, move = row.policy, row.move
     ids, window = policy.shown(move), np.arange(*move.window or (0, move.visible))
     number = slot.number if is_steered and slot.ticks else UNSTEERED
-    rest = number, min(move.clock, slot.ticks - 1), move.time
+    rest = number, min(move.clock, slot.ticks - 1), move.time, policy.reach(move), move.feedback
     lanes = [Lane(ids, window, move.read, policy.steered(ids), slot.places[0], *rest)]
     if row.lanes == 2:
         lanes.append(lanes[0]._replace(ids=policy.unprompted(ids), places=slot.places[1]))
@@ -60,6 +51,7 @@ def shape_of(lanes: Sequence[Lane], is_cached: bool) -> Shape:
         is_ragged=len(set(keys)) > 1 or len(set(queries)) > 1,
         is_cached=is_cached,
         is_steered=any(lane.row != UNSTEERED for lane in lanes),
+        has_reach=any(lane.reach is not None for lane in lanes),
     )
 
 
@@ -84,14 +76,17 @@ def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = F
 
     arrays = {"ids": shown.of(canvas)}
     positions = spec.positions(canvas, is_key)
+    is_all_steered = not is_static and all(lane.steered is True for lane in lanes)
     for name, some in (("shown", shown), ("wanted", wanted)):
         arrays[f"{name}.positions"] = some.of(positions)
         if some.is_packed:
             arrays[f"{name}.places"], arrays[f"{name}.sources"] = some.places, some.sources
-        if shape.is_steered:
+        if shape.is_steered and (some.is_packed or not is_all_steered):
             arrays[f"{name}.steered"] = steered[some.lane, some.at] & some.is_real
     arrays["wanted.among"] = wanted.laid(shown.sources[wanted.lane, wanted.at - shown.at[:, :1]])
-    if shape.is_ragged:
+    if shape.has_reach:
+        arrays |= _attention_by_blocks(lanes, shape, spec, shown, wanted)
+    elif shape.is_ragged:
         arrays["sees"] = is_key[:, None, None, :]
     if spec.is_timed:
         arrays["time"] = time
@@ -110,8 +105,7 @@ def make_pass(tensors: Mapping[str, Tensor], slots: Slots) -> Pass:
             tensors[f"{name}.positions"],
             tensors.get("sees"),
             None if places is None else Packing(places, tensors[f"{name}.sources"]),
-            tensors.get(f"{name}.among"),
-            tensors.get(f"{name}.steered"),
+            *(tensors.get(f"{name}.{field}") for field in Tokens._fields[3:]),
         )
 
     cached = None
@@ -120,7 +114,30 @@ def make_pass(tensors: Mapping[str, Tensor], slots: Slots) -> Pass:
         cached = Cached(slots.cache, tensors["written"], tensors["read"])
     sigma = noise_level(tensors["time"]) if "time" in tensors else None
     taps = [partial(slots.edit, tensors["row"], tensors["step"])] if "row" in tensors else []
-    return Pass(tensors["ids"], tokens("shown"), sigma, tokens("wanted"), cached, taps)
+    shown, wanted = tokens("shown"), tokens("wanted")
+    return Pass(tensors["ids"], shown, sigma, wanted, cached, taps, tensors.get("feedback"))
+
+
+def _attention_by_blocks(
+    lanes: Sequence[Lane], shape: Shape, spec: Spec, shown: "_Selection", wanted: "_Selection"
+) -> Arrays:
+    reach, first_read = np.ones((shape.lanes, shape.keys), int), np.zeros((shape.lanes, 1), int)
+    for b, lane in enumerate(lanes):
+        reach[b, : len(lane.ids)] = len(lane.ids) if lane.reach is None else lane.reach
+        first_read[b] = lane.read[0]
+    arrays = {}
+    for name, some in (("shown", shown), ("wanted", wanted)):
+        arrays[f"{name}.reach"] = reach[some.lane, some.at]
+        if spec.noise == "random":  # what is read is the canvas
+            arrays[f"{name}.anchor"] = np.minimum(some.at, first_read)
+            arrays[f"{name}.is_canvas"] = some.laid(some.at >= first_read)
+    if any(lane.feedback is not None for lane in lanes):
+        feedback = np.zeros((shape.tokens, spec.width), np.float32)
+        for lane, end in zip(lanes, np.cumsum([len(lane.window) for lane in lanes]), strict=True):
+            if lane.feedback is not None:
+                feedback[end - len(lane.feedback) : end] = lane.feedback
+        arrays["feedback"] = feedback.reshape(*arrays["shown.is_canvas"].shape, -1)
+    return arrays
 
 
 class _Selection:

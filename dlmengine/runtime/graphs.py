@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from dlmengine.backbones.loading import free_memory
-from dlmengine.runtime.assembly import Lane, Shape, lay_out, make_pass
+from dlmengine.runtime.assembly import Shape, lay_out, make_pass
 from dlmengine.runtime.capture import Capturer
+from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.slots import Slots
 
 # A GPU takes about as long over this many tokens as over one.
@@ -76,7 +77,7 @@ class Graphs:
 
 
 def serves(shape: Shape, needed: Shape) -> bool:
-    if (shape.is_cached, shape.is_steered) != (needed.is_cached, needed.is_steered):
+    if shape[7:] != needed[7:]:  # the switches after `is_ragged`
         return False
     if not shape.is_ragged and (needed.is_ragged or shape[:3] != needed[:3]):
         return False
@@ -93,7 +94,7 @@ def bucket(needed: Shape, max_length: int) -> Shape:
     tokens = min(_rounded(needed.tokens, FREE_TOKENS), lanes * queries)
     wanted = min(_rounded(needed.wanted, FREE_TOKENS), lanes * reads)
     tokens = tokens if is_ragged else needed.tokens
-    return Shape(lanes, keys, queries, reads, tokens, wanted, is_ragged, *needed[-2:])
+    return Shape(lanes, keys, queries, reads, tokens, wanted, is_ragged, *needed[7:])
 
 
 def _rounded(n: int, least: int) -> int:

@@ -12,6 +12,7 @@ from dlmengine.errors import Error, InputError, NumericError
 from dlmengine.layers.passes import Tap
 from dlmengine.runtime.assembly import lanes_of, lay_out, make_pass, shape_of
 from dlmengine.runtime.graphs import Graphs
+from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.rows import Row
 from dlmengine.runtime.slots import Slot, Slots
 from dlmengine.samplers.offers import offers
@@ -103,6 +104,11 @@ class Scheduler(Generic[AnyRow]):
         A `reader` follows the steering after each block, and is shown every token of the pass.
         """
         lanes = [lane for row in rows for lane in lanes_of(row, self.running[row], is_steered)]
+        slots = {row: self.running[row] for row in rows}
+        with self.slots.sharing(lanes, slots, is_on=reader is None) as lanes:
+            return self._run(rows, lanes, reader)
+
+    def _run(self, rows: Sequence[AnyRow], lanes: list[Lane], reader: Tap | None) -> Tensor:
         shape = shape_of(lanes, any(row.policy.uses_cache for row in rows))
         if self.graphs is not None and reader is None:
             return _by_position(rows, self.graphs.features(lanes, shape))

@@ -1,5 +1,7 @@
 """What the running rows keep on the device: their rows of the α table, and their cache."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,9 @@ from dlmengine.backbones.loading import free_memory
 from dlmengine.errors import InputError
 from dlmengine.layers.cache import KVCache
 from dlmengine.layers.passes import Tokens
+from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.rows import Row
+from dlmengine.runtime.starts import Starts
 from dlmengine.steering.resident import ResidentPack
 from dlmengine.steering.schedule import alpha_table
 
@@ -23,6 +27,7 @@ class Slot(NamedTuple):
     number: int
     ticks: int  # in its row of the α table: 0 if unsteered, and 1 if α never changes
     places: np.ndarray  # [lanes, length], in the cache
+    alpha: np.ndarray | None = None  # its row of the table, on the host
 
 
 class Slots:
@@ -39,23 +44,41 @@ class Slots:
         """Empty it, with room for so many rows and tokens."""
         self.rows, self.tokens = rows, tokens
         self._numbers, self._places = list(range(rows))[::-1], np.arange(1, tokens + 1)
+        self._starts = Starts()
 
     def take(self, row: Row) -> Slot:
         if row.policy.uses_cache:
             self.reserve_cache()
-        ticks = 0
+        ticks, table = 0, None
         if row.doses:
             ticks = row.policy.ticks if any(len(dose.alpha) > 1 for dose in row.doses) else 1
             assert self.resident is not None
-            table = torch.from_numpy(alpha_table(self.resident.pack, [row.doses], [ticks])[0])
-            self.reserve_alpha(self.rows, ticks)[self._numbers[-1], :ticks] = table
+            table = alpha_table(self.resident.pack, [row.doses], [ticks])[0]
+            self.reserve_alpha(self.rows, ticks)[self._numbers[-1], :ticks] = torch.from_numpy(
+                table
+            )
         # Every row has places, as all the rows of a pass go through the cache if one does.
         places, self._places = self._places[: row.size], self._places[row.size :]
-        return Slot(self._numbers.pop(), ticks, places.reshape(row.lanes, -1))
+        return Slot(self._numbers.pop(), ticks, places.reshape(row.lanes, -1), table)
 
     def give_back(self, slot: Slot) -> None:
         self._numbers.append(slot.number)
         self._places = np.concatenate([slot.places.ravel(), self._places])
+
+    def sharing(
+        self, lanes: list[Lane], rows: Mapping[Row, Slot], is_on: bool
+    ) -> AbstractContextManager[list[Lane]]:
+        """Around a pass of `rows`: their lanes, less the starts that the cache has already."""
+        if self.cache is None or self.model.spec.block is None:
+            return nullcontext(lanes)
+        alphas: list[bytes | None] = []
+        owners = [(row, slot) for row, slot in rows.items() for _ in range(row.lanes)]
+        for lane, (row, slot) in zip(lanes, owners, strict=True):
+            alpha = b""
+            if slot.alpha is not None and lane.row != UNSTEERED:
+                alpha = slot.alpha[lane.step].tobytes()
+            alphas.append(alpha if is_on and row.policy.uses_cache else None)
+        return self._starts.shared(lanes, alphas, self.cache)
 
     def edit(self, row: Tensor, step: Tensor, x: Tensor, layer: int, tokens: Tokens) -> None:
         """With its first two arguments given, the tap that steers."""

@@ -2,6 +2,9 @@
 
 from dlmengine.samplers.analytic import Analytic
 from dlmengine.samplers.ancestral import Ancestral
+from dlmengine.samplers.block import Block
+from dlmengine.samplers.canvas import Canvas
+from dlmengine.samplers.causal import Causal
 from dlmengine.samplers.confidence import Confidence
 from dlmengine.samplers.policy import Move, Offer, Policy, Rules
 
@@ -9,6 +12,9 @@ POLICIES: dict[str, type[Policy]] = {
     "ancestral": Ancestral,
     "analytic": Analytic,
     "confidence": Confidence,
+    "block": Block,
+    "canvas": Canvas,
+    "causal": Causal,
 }
 
 __all__ = ["POLICIES", "Move", "Offer", "Policy", "Rules"]

@@ -14,6 +14,42 @@ from dlmengine.samplers.random import Purpose
 LEAST_CONFIDENT = -1e30
 
 
+def ranked_offer(policy: Policy, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
+    """Each position's token, and its score under the row's `order`."""
+    sampling = policy.sampling
+    drawn, score = tokens.draw(policy.narrowed(logits, draws), draws, sampling.order)
+    last = policy.spec.end_ids if sampling.eos_last else ()
+    for token in last:
+        logits[:, token].fill_(-torch.inf)
+    if sampling.order == "low_confidence":
+        score = tokens.plain_probability(logits, drawn)
+    elif sampling.order == "random":
+        score = draws.uniform(Purpose.ORDER)
+    elif sampling.order == "sequential":
+        score = -draws.column("position")[:, 0].double()
+    if sampling.order_temperature and sampling.order != "random":
+        # Gumbel top-k: the same law as drawing without replacement from softmax(score / τ).
+        gumbel = -(-draws.uniform(Purpose.ORDER).log()).log()
+        score = score + sampling.order_temperature * gumbel
+    for token in last:
+        score = score.masked_fill(drawn == token, LEAST_CONFIDENT)
+    return drawn, score
+
+
+def even_counts(masks: int, steps: int) -> list[int]:
+    return [masks // steps + (step < masks % steps) for step in range(steps)]
+
+
+def rounded_counts(masks: int, steps: int) -> list[int]:
+    """Each step's share of the masks that are left. As in dllm, float32 decides the halves."""
+    times = 1 - (1 - (np.arange(steps, -1, -1) / steps).astype(np.float32))
+    counts = []
+    for stay in (times[1:] / times[:-1]).tolist():
+        counts.append(round(masks * (1 - stay)))
+        masks -= counts[-1]
+    return counts
+
+
 class Block(NamedTuple):
     at: np.ndarray
     visible: int
@@ -50,22 +86,7 @@ class Confidence(Policy):
                     window = int(block.at[0]), int(block.at[-1]) + 1 if is_dual else block.visible
 
     def offer(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
-        sampling = self.sampling
-        drawn, score = tokens.draw(logits, draws, sampling.order)
-        last = self.spec.end_ids if sampling.eos_last else ()
-        for token in last:
-            logits[:, token].fill_(-torch.inf)
-        if sampling.order == "low_confidence":
-            score = tokens.plain_probability(logits, drawn)
-        elif sampling.order == "random":
-            score = draws.uniform(Purpose.ORDER)
-        if sampling.order_temperature and sampling.order != "random":
-            # Gumbel top-k: the same law as drawing without replacement from softmax(score / τ).
-            gumbel = -(-draws.uniform(Purpose.ORDER).log()).log()
-            score = score + sampling.order_temperature * gumbel
-        for token in last:
-            score = score.masked_fill(drawn == token, LEAST_CONFIDENT)
-        return drawn, score
+        return ranked_offer(self, logits, draws)
 
     def _count(self, falling: np.ndarray) -> int:
         """How many to reveal under a threshold or a factor, given the confidences."""
@@ -88,6 +109,8 @@ class Confidence(Policy):
             reveals = []
             if not self.sampling.reveals_by_confidence:
                 steps = self.steps * end // total - step
+                if self.rules.counts == "rounded" and self.sampling.steps is not None:
+                    steps = -(-self.steps // -(-total // size))  # even the last, if it is short
                 if steps == 0:
                     continue  # there are more blocks than steps, so this one joins the next
                 counts = enumerate(self._counts(end - start, steps), step)
@@ -99,8 +122,9 @@ class Confidence(Policy):
         counts = [1] if self.opens_alone else []
         masks -= len(counts)
         if self.rules.counts == "even":
-            steps = max(steps - len(counts), 1)
-            return counts + [masks // steps + (step < masks % steps) for step in range(steps)]
+            return counts + even_counts(masks, max(steps - len(counts), 1))
+        if self.rules.counts == "rounded":
+            return rounded_counts(masks, steps)
         # In float32 throughout, since the authors' rounding decides some of the counts.
         grid = torch.linspace(1, self.rules.last_time, steps + 1, dtype=torch.float32, device="cpu")
         for share in (1 - grid[1:] / grid[:-1]).numpy()[len(counts) : -1]:

@@ -35,13 +35,15 @@ def offers(model: Backbone, asks: Sequence[Ask], features: Tensor) -> list[Offer
             if first < end:
                 own = barred(logits[first - start : end - start], policy.barred)
                 found.append(policy.offer(own, draws[first:end]))
+                if model.spec.noise == "random":
+                    found[-1] += (model.feedback(own),)
 
-    tokens, scores, is_finite = (
+    *columns, is_finite = (
         torch.cat(parts).cpu().numpy() for parts in (*map(list, zip(*found, strict=True)), finite)
     )
     ends = np.cumsum([len(move.at) for _, move in asks]).tolist()
     return [
-        Offer(tokens[own], scores[own]) if is_finite[own].all() else None
+        Offer(*(column[own] for column in columns)) if is_finite[own].all() else None
         for own in map(slice, [0, *ends], ends)
     ]
 

@@ -4,10 +4,12 @@ from collections.abc import Generator, Hashable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from dlmengine.backbones import Spec
+from dlmengine.errors import InputError
 from dlmengine.limits import MAX_STEPS
 from dlmengine.samplers.tokens import Draws
 from dlmengine.sampling import Sampling
@@ -18,10 +20,26 @@ class Rules(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    counts: Literal["even", "grid"] = "even"  # a block's reveals: alike, or by a grid of times
+    # A block's reveals: alike, by Dream's grid of times, or as dllm rounds them.
+    counts: Literal["even", "grid", "rounded"] = "even"
     last_time: float = 1e-5  # ε, where that grid ends
     removes_noise: bool = True  # in a pass after the last step; otherwise that step reveals all
     has_scores: bool = False  # whether the logits are SEDD's ratios
+    top_k_first: bool = False  # whether top_p measures only what top_k has left
+
+    # For models that attend by blocks.
+    blocks_from: Literal["start", "prompt"] = "start"  # position 0, or the end of the prompt
+    fills_last_block: bool = False  # whether a block is written whole, though `length` ends in it
+    steps_within_length: bool = False  # whether a block has at most `length` steps
+    reviews: int = 16  # passes that may still edit a block once it has no mask
+
+    # For the canvas sampler.
+    hottest: float = 0.8  # the temperature of a block's first step
+    coldest: float = 0.4  # that which its steps fall toward
+    entropy_bound: float = 0.1  # on the sum of the kept tokens' entropies, without the largest
+    # A block ends early if its likeliest tokens last so many steps, under this mean entropy.
+    stable_steps: int = 1
+    settled_entropy: float = 0.005
 
 
 class Move(NamedTuple):
@@ -35,7 +53,8 @@ class Move(NamedTuple):
     time: float
     window: tuple[int, int] | None = None  # if given, the other positions come from the cache
     is_greedy: bool = False
-    rate: float = 0.0  # the analytic sampler's dt / t
+    rate: float = 0.0  # the analytic sampler's dt / t, or the canvas sampler's temperature
+    feedback: np.ndarray | None = None  # the last offer's
 
 
 class Offer(NamedTuple):
@@ -43,6 +62,8 @@ class Offer(NamedTuple):
 
     tokens: np.ndarray
     scores: np.ndarray
+    likeliest: np.ndarray | None = None  # these two only for a model that reads its own prediction
+    feedback: np.ndarray | None = None
 
 
 Moves = Generator[Move, Offer, None]
@@ -58,15 +79,31 @@ class Policy:
     ) -> None:
         self.seed, self.sampling, self.spec, self.rules = seed, sampling, spec, rules
         self.canvas = np.array(ids, np.int64)
-        self.generated = self.canvas == spec.mask_id
+        self.generated = self.was_masked = self.canvas == spec.mask_id
         self.masks = np.flatnonzero(self.generated)
         self.ticks = self.steps = sampling.steps or min(len(self.masks), MAX_STEPS)
+
+    @classmethod
+    def check(cls, head: Sequence[int], length: int, sampling: Sampling, spec: Spec) -> None:
+        """Refuse a prompt, followed by `length` masks, that it cannot write."""
+        if not spec.has_mask and spec.mask_id in head:
+            raise InputError(
+                "This model has no mask token, so it cannot fill [MASK] gaps. To keep them as "
+                "text, pass gaps=False or --no-gaps."
+            )
+        if spec.image_id is not None and spec.image_id in head:
+            raise InputError("The prompt holds an image's token. dlmengine takes no image inputs.")
+
+    @classmethod
+    def overhang(cls, ids: Sequence[int], sampling: Sampling, spec: Spec, rules: Rules) -> int:
+        """How far its canvas runs past `ids`. What it writes there is not `generated`."""
+        return 0
 
     def moves(self) -> Moves:
         """Yield each pass, be sent its offer, and write what it reveals to the canvas."""
         raise NotImplementedError
 
-    def offer(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def offer(self, logits: Tensor, draws: Draws) -> tuple[Tensor, ...]:
         """A token and a score for each of `logits` [N, V], from any rows of this one's kind."""
         raise NotImplementedError
 
@@ -100,6 +137,17 @@ class Policy:
     def predictors(self, at: np.ndarray) -> np.ndarray:
         return np.maximum(at - self.spec.shift, 0)
 
+    def reach(self, move: Move) -> np.ndarray | None:
+        """How many keys each shown position sees, unless all in the pass's window see all."""
+        return None
+
+    def narrowed(self, logits: Tensor, draws: Draws) -> Tensor:
+        """The draw takes top-p first, so the families that take top-k first do that here."""
+        if not self.rules.top_k_first or None in (self.sampling.top_k, self.sampling.top_p):
+            return logits
+        ranked = logits.topk(int(draws.table["top_k"].max())).values
+        return logits.masked_fill(logits < ranked.gather(1, draws.column("top_k") - 1), -torch.inf)
+
     def shown(self, move: Move) -> np.ndarray:
         """The canvas as the model sees it."""
         ids = self.canvas[: move.visible].copy()
@@ -109,7 +157,7 @@ class Policy:
 
     def unprompted(self, shown: np.ndarray) -> np.ndarray:
         """What guidance steers away from: the same canvas with its prompt masked."""
-        kept = self.generated[: len(shown)] | np.isin(shown, self.spec.frame or ())
+        kept = self.was_masked[: len(shown)] | np.isin(shown, self.spec.frame or ())
         return np.where(kept, shown, self.spec.mask_id)
 
     def steered(self, shown: np.ndarray) -> np.ndarray | bool:
@@ -117,4 +165,4 @@ class Policy:
             return True
         if self.sampling.positions == "masked":
             return shown == self.spec.mask_id
-        return self.generated[: len(shown)] & ~np.isin(shown, self.spec.frame or ())
+        return self.was_masked[: len(shown)] & ~np.isin(shown, self.spec.frame or ())
