@@ -37,12 +37,6 @@ class Tokens(NamedTuple):
     anchor: Tensor | None = None  # [B, L]: the first key of each one's own block
     is_canvas: Tensor | None = None  # shaped as the states are; false where they are read causally
 
-    def only(self, among: Tensor) -> "Tokens":
-        """Some of a plain pass's tokens, given their places [B, n] in [B, L], flattened."""
-        own = {name: getattr(self, name) for name in ("positions", "reach", "anchor", "is_canvas")}
-        picked = {name: take(t.flatten(), among) for name, t in own.items() if t is not None}
-        return Tokens(sees=self.sees, among=among, packing=None, **picked)
-
     def pick(self, x: Tensor) -> Tensor:
         """These tokens' share of values that cover all of the pass's tokens."""
         return x if self.among is None else take(x.flatten(0, 1), self.among)

@@ -29,7 +29,7 @@ class Shape(NamedTuple):
     is_ragged: bool
     is_cached: bool
     is_steered: bool
-    has_reach: bool
+    has_reach: bool = False
 
 
 def lanes_of(row: Row, slot: Slot, is_steered: bool) -> list[Lane]:
