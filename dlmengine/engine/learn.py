@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from dlmengine import __version__
-from dlmengine.backbones.loading import dry_run
 from dlmengine.engine.core import Core
 from dlmengine.engine.learn_neutral import NEUTRAL
 from dlmengine.engine.learn_strength import choose_strength
@@ -97,7 +96,7 @@ def contrasted(examples: object, against: object) -> tuple[list[str], list[str]]
 
 def layers_of(core: Core) -> list[int]:
     """The recipe's, moved to the same share of the depth in a larger or smaller model."""
-    ratio = core.model.spec.depth / dry_run(core.recipe.config)[0].spec.depth
+    ratio = core.model.spec.depth / core.recipe.spec.depth
     return sorted({int(layer * ratio) for layer in core.recipe.fit["layers"]})
 
 

@@ -1,7 +1,7 @@
 """Requests, checked and made concrete."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -32,7 +32,7 @@ class Task:
     seed: int
     sampling: Sampling
     doses: list[Dose]
-    overhang: int = 0  # masks after `ids` that complete the last block
+    overhang: int = field(default=0, kw_only=True)  # masks after `ids`, to end the last block
 
     @property
     def size(self) -> int:
@@ -75,7 +75,9 @@ class Call:
         else:
             seed = fresh_seed() if self.seed is None else row_seed(self.seed, index)
         overhang = policy.overhang(ids, sampling, codec.spec, self.rules)
-        return Task(prompt, chat, len(head), ids, seed, sampling, self._doses(request), overhang)
+        return Task(
+            prompt, chat, len(head), ids, seed, sampling, self._doses(request), overhang=overhang
+        )
 
     def _encoded(self, prompt: Any) -> Encoded:
         if isinstance(prompt, Mapping):
