@@ -11,7 +11,7 @@
 
 #define PRAGMA(text) _Pragma(#text)
 // Unrolled early, a tile's sums stay in registers rather than on the stack.
-#define UNROLLED PRAGMA(GCC unroll 8)
+#define UNROLLED PRAGMA(GCC unroll 12)
 #define ROLLED PRAGMA(GCC unroll 1)
 #ifdef __clang__
 #define BEGIN_TARGET(isa) \

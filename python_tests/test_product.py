@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from dlmengine import _C
+from dlmengine.engine import health
 from dlmengine.errors import BuildError
-from dlmengine.layers import packed, quantized
-from dlmengine.layers.packed import Packed, packed_bytes
-from dlmengine.layers.quantized import kernel_product, plain_product, rounded
+from dlmengine.layers import packed, product, rotation
+from dlmengine.layers.packed import Arena, Packed, packed_bytes
+from dlmengine.layers.product import kernel_product, plain_product, rounded
 
 CPU = torch.device("cpu")
 KERNELS = _C.product_kernels()
-each_width = pytest.mark.parametrize("bits", [8, 4])
+each_width = pytest.mark.parametrize("bits", [32, 8, 4])
 each_kernel = pytest.mark.parametrize("kernel", range(len(KERNELS)), ids=KERNELS)
 
 
@@ -26,7 +27,7 @@ def noise(*shape, seed=0):
 
 def assert_matches(x, weight, bias, kernel, gelu=None):
     """Allows float32's rounding of the sum of the terms' sizes."""
-    expected = plain_product(rounded(x), weight, bias, gelu)
+    expected = plain_product(rounded(x, weight.codes.shape[2]), weight, bias, gelu)
     size = F.linear(x.double().abs(), weight.expand(torch.float64).abs())
     size += 0 if bias is None else bias.abs()
     found = kernel_product(x, weight, bias, gelu, kernel)
@@ -34,7 +35,7 @@ def assert_matches(x, weight, bias, kernel, gelu=None):
     assert ((found - expected).abs() <= 4 * 2**-23 * size).all()
 
 
-@each_width
+@pytest.mark.parametrize("bits", [8, 4])
 def test_each_weight_is_within_a_step_of_its_own_group(bits):
     matrix = noise(45, 96) * torch.tensor([1e-6, 1, 1e6]).repeat_interleave(32)
     matrix[3] = 0
@@ -44,7 +45,7 @@ def test_each_weight_is_within_a_step_of_its_own_group(bits):
     # In 4 bits, the side opposite the largest weight has one code fewer.
     assert (error <= step * (0.51 if bits == 8 else 1.04)).all()
     assert error.div(step).nanmean() < 0.26
-    assert weight.codes.nbytes + weight.scales.nbytes == packed_bytes(45, 96, bits)
+    assert weight.nbytes == packed_bytes(45, 96, bits)
 
 
 @each_width
@@ -54,7 +55,7 @@ def test_stacking_slicing_and_layout_change_no_weight(bits, panel, monkeypatch):
     expected = Packed.of([matrix], bits, CPU).expand(torch.float32)
     monkeypatch.setattr(packed, "PANEL", panel)
     monkeypatch.setitem(packed.ROUNDED_AT_ONCE, "cpu", 500)
-    monkeypatch.setattr(quantized, "EXPANDED_AT_ONCE", 2000)
+    monkeypatch.setattr(product, "EXPANDED_AT_ONCE", 2000)
     weight = Packed.of(matrix.split([7, 57, 37]), bits, CPU)
     assert torch.equal(weight.expand(torch.float32), expected)
     ids = torch.tensor([[0, 100, 31], [32, 0, 64]])
@@ -68,7 +69,7 @@ def test_stacking_slicing_and_layout_change_no_weight(bits, panel, monkeypatch):
 def test_awkward_sizes(bits, kernel):
     for inputs, outputs in [(1, 1), (31, 33), (32, 32), (33, 31), (100, 70), (515, 97)]:
         weight, bias = Packed.of([noise(outputs, inputs, seed=1)], bits, CPU), noise(outputs)
-        for tokens in (0, 1, 2, 3, 4, 5, 6, 7, 13, 385):
+        for tokens in (*range(14), 385):
             assert_matches(noise(tokens, inputs), weight, bias if tokens % 2 else None, kernel)
     assert_matches(noise(2, 1030, 3).transpose(1, 2)[..., ::2], weight, bias, kernel)
     assert_matches(noise(515), weight, bias, kernel)
@@ -84,6 +85,32 @@ def test_outliers_zeros_and_saturation(bits, kernel):
     matrix[0], matrix[1], matrix[2], matrix[3] = 0, 2, -2, x[6].sign()
     matrix[4], matrix[4, ::32] = 1, -1.01  # in 4 bits, the highest code
     assert_matches(x, Packed.of([matrix], bits, CPU), None, kernel)
+
+
+@each_width
+@each_kernel
+@pytest.mark.parametrize("gelu", [None, "tanh"])
+def test_a_gated_product_is_two_products_multiplied(bits, kernel, gelu):
+    for outputs in (1, 16, 17, 32, 75):
+        x, (gate, up) = noise(13, 70), noise(2, outputs, 70, seed=1) / 8
+        weight = Packed.gating(gate, up, bits, CPU)
+        gates, ups = (
+            kernel_product(x, Packed.of([matrix], bits, CPU), None, None, kernel)
+            for matrix in (gate, up)
+        )
+        expected = (F.gelu(gates, approximate=gelu) if gelu else F.silu(gates)) * ups
+        torch.testing.assert_close(kernel_product(x, weight, None, gelu, kernel), expected)
+        plain = plain_product(rounded(x, bits), weight, None, gelu)
+        torch.testing.assert_close(plain.float(), expected)
+
+
+def test_an_arena_hands_out_aligned_memory_once():
+    arena = Arena()
+    parts = [arena.empty(n, 3, dtype=torch.bfloat16) for n in (1, 500_000, 7, 900_000, 1)]
+    for number, part in enumerate(parts):
+        part.fill_(number)
+    assert all((part == number).all() for number, part in enumerate(parts))
+    assert {part.data_ptr() % 64 for part in parts} == {0}
 
 
 @each_kernel
@@ -109,7 +136,7 @@ def test_a_token_is_untouched_by_its_batchmates_even_by_nan(bits, kernel):
 
 
 def test_threads_change_nothing():
-    x, weight = noise(70, 512), Packed.of([noise(330, 512, seed=1)], 8, CPU)
+    x, weight = noise(70, 512), Packed.of([noise(1330, 512, seed=1)], 8, CPU)
     before, found = torch.get_num_threads(), []
     try:
         for threads in (1, 3):
@@ -136,6 +163,8 @@ def test_a_weight_that_is_not_finite_shows_in_its_output(bits):
         ({0: noise(64, 2).T}, "x must be contiguous"),
         ({0: noise(2, 0)}, "at least one input"),
         ({2: torch.zeros(1, 2, 32).bfloat16()}, "not packed"),
+        ({2: None}, "not packed"),
+        ({3: noise(32), 4: 32, 7: True}, "takes no bias"),
         ({3: noise(39)}, r"bias must have shape \[40\]"),
         ({4: 65}, "65 outputs"),
         ({5: 9}, "no activation 9"),
@@ -144,16 +173,33 @@ def test_a_weight_that_is_not_finite_shows_in_its_output(bits):
 )
 def test_the_op_names_a_bad_argument(change, message):
     weight = Packed.of([noise(40, 64)], 8, CPU)
-    good = [noise(2, 64), weight.codes, weight.scales, None, 40, 0, 0]
+    good = [noise(2, 64), weight.codes, weight.scales, None, 40, 0, 0, False]
     with pytest.raises(RuntimeError, match=message):
         torch.ops.dlmengine.product(*(dict(enumerate(good)) | change).values())
 
 
 def test_the_self_check_notices_a_wrong_kernel(monkeypatch):
-    quantized.check_product(CPU, 4, None)
-    monkeypatch.setitem(quantized.ACTIVATIONS, "none", 2)
+    product.check_product(CPU, 4, None)
+    monkeypatch.setitem(product.ACTIVATIONS, "none", 2)
     with pytest.raises(BuildError, match="8-bit product on cpu disagrees"):
-        quantized.check_product(CPU, 8, 0)
+        product.check_product(CPU, 8, 0)
+
+
+def test_doctor_checks_every_path(monkeypatch):
+    def failing():
+        failed = set()
+        for name, check in health.checks():
+            try:
+                name.startswith("op ") or check()
+            except BuildError:
+                failed.add(name)
+        return failed
+
+    assert not failing()
+    monkeypatch.setattr(product, "SILU", 1)
+    monkeypatch.setattr(rotation, "_rotate", lambda x, turn: x)
+    products = {f"product on cpu ({k}) in {w}" for k in KERNELS for w in product.WIDTHS}
+    assert failing() == products | {"norm and rotation on cpu"}
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from dlmengine.backbones import Checkpoint, load_backbone
 from dlmengine.backbones.loading import dry_run
 from dlmengine.engine.recipe import load_recipe
 from dlmengine.errors import InputError, LoadError
-from dlmengine.layers.linear import FloatEmbedding, Linear
+from dlmengine.layers.linear import Embedding, Linear
 from dlmengine.layers.packed import FORMATS, Packed
 
 CPU = torch.device("cpu")
@@ -32,14 +32,16 @@ def distance(found, expected):
 def test_every_matrix_is_rounded_and_counted(tiny, tiny_engine, family, weights):
     engine = Engine.load(tiny[family], device="cpu", weights=weights)
     modules = list(engine.core.model.modules())
-    assert not any(isinstance(module, Linear | FloatEmbedding) for module in modules)
+    matrices = [m.weight for m in modules if isinstance(m, Linear)]
+    matrices += [m.table for m in modules if isinstance(m, Embedding)]
+    assert {matrix.codes.shape[2] for matrix in matrices} == {FORMATS[weights]}
     assert engine.core.identity.matches(tiny_engine(family).core.identity)
     assert engine.core.loading == {"weights": weights}
 
-    held = {id(v): v for m in modules for v in vars(m).values() if isinstance(v, Packed)}.values()
+    held = {id(matrix): matrix for matrix in matrices}.values()
     manifest = dry_run(Checkpoint(tiny[family]).config)[1]
-    floats = manifest.parameters - sum(matrix.rows * matrix.columns for matrix in held)
-    rounded = sum(matrix.codes.nbytes + matrix.scales.nbytes for matrix in held)
+    floats = manifest.parameters - sum((2 * m.gated or m.rows) * m.columns for m in held)
+    rounded = sum(matrix.nbytes for matrix in held)
     assert manifest.bytes(torch.float32, weights) == rounded + 4 * floats
 
 

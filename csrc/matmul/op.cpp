@@ -1,33 +1,20 @@
-// The quantised product's schema and checks, and its spread over torch's threads.
+// The packed product's schema and checks, and its spread over torch's threads.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
-#include <initializer_list>
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "../checks.h"
 #include "product.h"
 
 namespace dlmengine::matmul {
 namespace {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-
-template <typename T>
-const T* data_of(const char* name, const Tensor& t, ScalarType type) {
-  STD_TORCH_CHECK(t.scalar_type() == type, name, " must be ", type, ", not ", t.scalar_type());
-  STD_TORCH_CHECK(t.is_cpu() && t.is_contiguous(), name, " must be contiguous, and on the CPU");
-  return static_cast<const T*>(t.data_ptr());
-}
-
-bool has_shape(const Tensor& t, std::initializer_list<int64_t> shape) {
-  const auto sizes = t.sizes();
-  return std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end());
-}
+using namespace checks;
 
 void run(const Product& p, const Kernel& kernel) {
   // Waking a thread costs a few microseconds: about this much of each kind of work.
@@ -38,13 +25,22 @@ void run(const Product& p, const Kernel& kernel) {
   });
   // Reading a weight takes about as long as using it for eight tokens.
   const int64_t grain = 1 + kProducts / (kPanel * p.inputs * (p.tokens + 8));
+  // Cores differ in speed, so each takes more panels whenever it is free, and fewer toward the end.
+  std::atomic<int64_t> next{0};
   torch::stable::parallel_for(0, p.panels(), grain, [&](int64_t begin, int64_t end) {
-    kernel.multiply(p, scratch.get(), begin, end);
+    if (end - begin == p.panels()) return kernel.multiply(p, scratch.get(), begin, end);
+    const int64_t parts = 2 * p.panels() / (end - begin);
+    while (true) {
+      const int64_t count = std::max((p.panels() - next) / parts, grain);
+      const int64_t first = next.fetch_add(count);
+      if (first >= p.panels()) return;
+      kernel.multiply(p, scratch.get(), first, std::min(first + count, p.panels()));
+    }
   });
 }
 
-Tensor product(Tensor x, Tensor codes, Tensor scales, std::optional<Tensor> bias, int64_t outputs,
-               int64_t activation, int64_t kernel) {
+Tensor product(Tensor x, Tensor codes, std::optional<Tensor> scales, std::optional<Tensor> bias,
+               int64_t outputs, int64_t activation, int64_t kernel, bool is_gated) {
   STD_TORCH_CHECK(x.dim() > 0 && x.size(x.dim() - 1) > 0 && outputs > 0,
                   "there must be at least one input and one output");
   STD_TORCH_CHECK(0 <= activation && activation <= static_cast<int>(Activation::kSilu),
@@ -58,16 +54,20 @@ Tensor product(Tensor x, Tensor codes, Tensor scales, std::optional<Tensor> bias
   p.tokens = x.numel() / p.inputs;
   p.outputs = shape.back() = outputs;
   p.activation = static_cast<Activation>(activation);
+  p.is_gated = is_gated;
 
   p.codes = data_of<uint8_t>("codes", codes, ScalarType::Byte);
-  p.scales = data_of<uint16_t>("scales", scales, ScalarType::BFloat16);
-  for (int bits : {4, 8}) {
-    if (has_shape(codes, {p.panels(), p.groups(), kGroup * bits / 32, kPanel, 4})) p.bits = bits;
-  }
-  STD_TORCH_CHECK(p.bits && has_shape(scales, {p.panels(), p.groups(), kPanel}),
+  if (scales) p.scales = data_of<uint16_t>("scales", *scales, ScalarType::BFloat16);
+  const int64_t bits = codes.dim() == 5 ? codes.size(2) : 0;
+  const bool is_scaled = scales ? (bits == 4 || bits == 8) &&
+                                      has_shape(*scales, {p.panels(), p.groups(), kPanel})
+                                : bits == 32;
+  p.bits = bits;
+  STD_TORCH_CHECK(is_scaled && has_shape(codes, {p.panels(), p.groups(), bits, kPanel, 4}),
                   "codes and scales are not packed for ", p.inputs, " inputs and ", outputs,
                   " outputs");
   if (bias) {
+    STD_TORCH_CHECK(!is_gated, "a gated product takes no bias");
     STD_TORCH_CHECK(has_shape(*bias, {outputs}), "bias must have shape [", outputs, "]");
     p.bias = data_of<float>("bias", *bias, ScalarType::Float);
   }
@@ -82,8 +82,8 @@ Tensor product(Tensor x, Tensor codes, Tensor scales, std::optional<Tensor> bias
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dlmengine, m) {
   m.def(
-      "product(Tensor x, Tensor codes, Tensor scales, Tensor? bias, int outputs, int activation, "
-      "int kernel) -> Tensor");
+      "product(Tensor x, Tensor codes, Tensor? scales, Tensor? bias, int outputs, int activation, "
+      "int kernel, bool is_gated=False) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(dlmengine, CPU, m) { m.impl("product", TORCH_BOX(&product)); }

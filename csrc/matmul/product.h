@@ -1,4 +1,4 @@
-// One product with quantised weights, as plain pointers: all that a kernel knows of torch.
+// One product with packed weights, as plain pointers: all that a kernel knows of torch.
 //
 //   y = activation(rounded(x) W^T + bias)
 //
@@ -24,15 +24,19 @@ struct Product {
 
   // W = (code - 2^(bits - 1)) * scale, padded to whole panels and groups. A 32-bit word holds four
   // neighbouring inputs. With 4 bits, its high nibbles hold the four that lie half a group later.
+  // With 32 it is one float, there are no scales, and x is not rounded.
   int bits;
   const uint8_t* codes;    // [panels, groups, kGroup * bits / 32, kPanel, 4]; never 0 in 8 bits
   const uint16_t* scales;  // [panels, groups, kPanel], bfloat16
 
   const float* bias;  // [outputs], or null
   Activation activation;
+  // Whether the first half of each panel, once activated, multiplies the second. W then has two
+  // rows for each output.
+  bool is_gated;
 
   int64_t groups() const { return (inputs + kGroup - 1) / kGroup; }
-  int64_t panels() const { return (outputs + kPanel - 1) / kPanel; }
+  int64_t panels() const { return ((outputs << is_gated) + kPanel - 1) / kPanel; }
 };
 
 // `round` fills the scratch memory for a range of tokens. Once all are there, `multiply` writes a

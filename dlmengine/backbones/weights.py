@@ -5,15 +5,15 @@ import math
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dlmengine.backbones.checkpoint import Checkpoint
 from dlmengine.errors import LoadError
 from dlmengine.layers.attention import Attention
-from dlmengine.layers.linear import Embedding, FloatEmbedding, Gelu, Linear, onednn_serves
+from dlmengine.layers.linear import Embedding, Linear, onednn_serves
 from dlmengine.layers.mlp import GatedMLP
-from dlmengine.layers.packed import FORMATS, Packed, packed_bytes
-from dlmengine.layers.quantized import QuantizedEmbedding, QuantizedLinear
+from dlmengine.layers.packed import FLOATS, FORMATS, Arena, Packed, packed_bytes
+from dlmengine.layers.product import SERVES_FLOATS, Gelu
 
 
 class Weights:
@@ -27,7 +27,10 @@ class Weights:
         format: str | None = None,
     ) -> None:
         self.device, self.dtype, self.tuned = device, dtype, tuned
-        self.bits = None if format is None else FORMATS[format]
+        self.arena = Arena() if device.type == "cpu" else None
+        self.uses_kernel = tuned and device.type == "cpu"
+        packs_floats = self.uses_kernel and dtype == torch.float32 and SERVES_FLOATS
+        self.bits = FORMATS[format] if format else FLOATS if packs_floats else None
         is_onednn = tuned and onednn_serves(torch.empty(0, device=device, dtype=dtype))
         self.repacks = is_onednn or self.bits is not None
 
@@ -41,43 +44,44 @@ class Weights:
     def borrow(self, name: str, *shape: int) -> Tensor:
         """For a matrix about to be repacked or merged: a passing copy would fragment the heap.
 
-        One that will be rounded may come in any dtype, and on any device.
+        One that will be packed may come in any dtype, and on any device.
         """
         return self.take(name, *shape)
 
     def linear(
         self, name: str, inputs: int, outputs: int, bias: bool = True, gelu: Gelu = None
-    ) -> nn.Module:
+    ) -> Linear:
         weight = (self.borrow if self.repacks else self.take)(f"{name}.weight", outputs, inputs)
         return self.linear_of([weight], self.take(f"{name}.bias", outputs) if bias else None, gelu)
 
     def embedding(self, name: str, vocabulary: int, width: int) -> Embedding:
-        if self.bits is None:
-            return FloatEmbedding(self.take(name, vocabulary, width))
-        table = Packed.of([self.borrow(name, vocabulary, width)], self.bits, self.device)
-        return QuantizedEmbedding(table, self.dtype)
+        if self.bits in (None, FLOATS):
+            return Embedding(self.take(name, vocabulary, width), self.device, self.dtype)
+        table = self._packed([self.borrow(name, vocabulary, width)])
+        return Embedding(table, self.device, self.dtype)
 
-    def head(self, name: str, width: int, vocabulary: int, bias: bool) -> nn.Module:
+    def head(self, name: str, width: int, vocabulary: int, bias: bool) -> Linear:
         return self.linear(name, width, vocabulary, bias)
 
-    def tied_head(self, embedding: Embedding, bias: Tensor | None) -> nn.Module:
-        if isinstance(embedding.table, Packed):
-            return QuantizedLinear(embedding.table, bias, self.tuned)
+    def tied_head(self, embedding: Embedding, bias: Tensor | None) -> Linear:
+        if self.bits and isinstance(embedding.table, Tensor):
+            embedding.table = self._packed([embedding.table])
         return Linear(embedding.table, bias, self.tuned, shared=True)
 
-    def linear_of(
-        self, parts: Sequence[Tensor], bias: Tensor | None, gelu: Gelu = None
-    ) -> nn.Module:
+    def linear_of(self, parts: Sequence[Tensor], bias: Tensor | None, gelu: Gelu = None) -> Linear:
         """Every map with weights of its own is made here, from its rows in one or more parts."""
         if self.bits is not None:
-            return QuantizedLinear(Packed.of(parts, self.bits, self.device), bias, self.tuned, gelu)
+            return Linear(self._packed(parts), bias, self.tuned, gelu)
         return Linear(torch.cat(list(parts)) if parts[1:] else parts[0], bias, self.tuned, gelu)
 
     def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: bool = False) -> GatedMLP:
         """From borrowed matrices. With `gelu`, the gate takes the tanh GELU in place of SiLU."""
-        return GatedMLP(
-            self.merged([gate], None), self.merged([up], None), self.merged([down], None), gelu
-        )
+        if self.bits and self.uses_kernel:
+            both = Packed.gating(gate, up, self.bits, self.device, self.arena)
+            gated = Linear(both, None, True, "tanh" if gelu else None)
+            return GatedMLP(gated, None, self.merged([down], None))
+        first, second, third = (self.merged([matrix], None) for matrix in (gate, up, down))
+        return GatedMLP(first, second, third, gelu)
 
     def borrow_all(
         self, outputs: Mapping[str, int], inputs: int, bias: bool
@@ -87,7 +91,7 @@ class Weights:
         biases = [self.take(f"{name}.bias", n) for name, n in outputs.items()] if bias else None
         return weights, biases
 
-    def merged(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> nn.Module:
+    def merged(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> Linear:
         """Several maps as one product."""
         # Where nothing is repacked, a borrowed matrix must not outlive the loading.
         parts = weights if self.repacks else [torch.cat(list(weights))]
@@ -108,6 +112,10 @@ class Weights:
         project = self.merged(qkv[first:], biases and biases[first:])
         return Attention(project, query, heads, len(qkv[1]) // size, size, layer)
 
+    def _packed(self, parts: Sequence[Tensor]) -> Packed:
+        assert self.bits is not None
+        return Packed.of(parts, self.bits, self.device, self.arena)
+
 
 class Manifest(Weights):
     """A dry run on the meta device, which notes the name and shape of all that is asked for."""
@@ -125,9 +133,7 @@ class Manifest(Weights):
         self.matrices.append((vocabulary, width))
         return super().embedding(name, vocabulary, width)
 
-    def linear_of(
-        self, parts: Sequence[Tensor], bias: Tensor | None, gelu: Gelu = None
-    ) -> nn.Module:
+    def linear_of(self, parts: Sequence[Tensor], bias: Tensor | None, gelu: Gelu = None) -> Linear:
         self.matrices.append((sum(map(len, parts)), parts[0].shape[1]))
         return super().linear_of(parts, bias, gelu)
 

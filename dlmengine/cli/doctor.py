@@ -11,7 +11,7 @@ LIBRARIES = ("torch", "numpy", "safetensors", "huggingface-hub", "transformers")
 
 
 def doctor() -> None:
-    """Check the compiled op against plain torch, on every device."""
+    """Check the compiled kernels against plain torch, on every device."""
     # Said before the extension is loaded, as that may be what fails.
     say(f"dlmengine {__version__}, Python {platform.python_version()}, {platform.platform()}")
     say(", ".join(f"{name} {version(name)}" for name in LIBRARIES))
@@ -23,7 +23,10 @@ def doctor() -> None:
 
     cuda = f"CUDA for {extension.cuda_archs}" if extension.cuda_archs else "no CUDA"
     say(f"Build: compiler {extension.compiler}; {cuda}")
-    say(f"cpu: {torch.get_num_threads()} threads, using the {extension.cpu_kernel()} kernel")
+    say(
+        f"cpu: {torch.get_num_threads()} threads, using the {extension.cpu_kernel()} kernel for "
+        f"the op and {extension.product_kernels()[0]} for products"
+    )
     for device in health.gpus():
         gpu = torch.cuda.get_device_properties(device)
         unused = "" if extension.cuda_archs else ". Unused: put nvcc on PATH and install again."

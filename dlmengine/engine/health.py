@@ -4,15 +4,21 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from dlmengine.engine.engine import Engine, random_engine
 from dlmengine.engine.recipe import load_recipe
 from dlmengine.errors import BuildError
+from dlmengine.layers.norms import RMSNorm
+from dlmengine.layers.packed import FORMATS
+from dlmengine.layers.product import WIDTHS, check_product
+from dlmengine.layers.rotation import plain_rotate, rotate
 from dlmengine.runtime.capture import Capturer
 from dlmengine.sae import SAE
 from dlmengine.sampling import Keywords
 from dlmengine.steering import Pack, op
 
+CPU = torch.device("cpu")
 WIDTH = 64
 TINY_MDLM = {"hidden_dim": WIDTH, "n_blocks": 2, "n_heads": 4, "cond_dim": 16, "vocab_size": 97}
 
@@ -26,9 +32,15 @@ def checks() -> Iterator[tuple[str, Callable[[], None]]]:
     for kernel in op.extension.cpu_kernels():
         for name, dtype in op.DTYPES.items():
             yield f"op on cpu ({kernel}) in {name}", partial(_check_cpu_kernel, kernel, dtype)
+    for number, kernel in enumerate(op.extension.product_kernels()):
+        for name, bits in WIDTHS.items():
+            yield f"product on cpu ({kernel}) in {name}", partial(check_product, CPU, bits, number)
+    yield "norm and rotation on cpu", _check_rowwise
     for device in gpus() if op.extension.cuda_archs else []:
         for name, dtype in op.DTYPES.items():
             yield f"op on {device} in {name}", partial(op.check_kernel, device, dtype)
+        for name, bits in FORMATS.items():
+            yield f"product on {device} in {name}", partial(check_product, device, bits, None)
         yield f"graph replay on {device}", partial(check_replay, device)
 
 
@@ -36,9 +48,17 @@ def _check_cpu_kernel(kernel: str, dtype: torch.dtype) -> None:
     active = op.extension.cpu_kernel()
     op.extension.use_cpu_kernel(kernel)
     try:
-        op.check_kernel(torch.device("cpu"), dtype)
+        op.check_kernel(CPU, dtype)
     finally:
         op.extension.use_cpu_kernel(active)
+
+
+def _check_rowwise() -> None:
+    noise = torch.randn(3, 2, 5, 2, 38, generator=torch.Generator().manual_seed(0))
+    x, turn, gain = noise[0], noise[1], noise[2, 0, 0, 0]
+    expected = plain_rotate(F.rms_norm(x, [38], gain, 1e-5), turn)
+    if not torch.allclose(rotate(RMSNorm(gain, 1e-5)(x), turn), expected, atol=1e-5):
+        raise BuildError("The norm or the rotation disagrees with plain torch.")
 
 
 def check_replay(

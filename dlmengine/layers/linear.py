@@ -1,15 +1,14 @@
-"""Linear maps in floats."""
+"""Linear maps and embeddings, over a tensor or a packed matrix."""
 
 import platform
-from typing import Literal
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dlmengine.layers.packed import Packed
-
-Gelu = Literal["none", "tanh"] | None
+from dlmengine.layers.product import Gelu, check_once, kernel_product, plain_product
 
 
 def onednn_serves(weight: Tensor) -> bool:
@@ -33,39 +32,44 @@ class Linear(nn.Module):
 
     def __init__(
         self,
-        weight: Tensor,
+        weight: Tensor | Packed,
         bias: Tensor | None,
         tuned: bool,
         gelu: Gelu = None,
         shared: bool = False,
     ) -> None:
         super().__init__()
-        self.onednn = tuned and onednn_serves(weight)
+        self.onednn = tuned and isinstance(weight, Tensor) and onednn_serves(weight)
+        self.product: Callable[..., Tensor] = _onednn_product if self.onednn else _float_product
         if self.onednn and not shared:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, 128)
+        elif isinstance(weight, Packed):
+            self.product = plain_product
+            if tuned and weight.codes.is_cpu:
+                check_once()
+                self.product, bias = kernel_product, None if bias is None else bias.float()
         self.weight, self.bias, self.gelu = weight, bias, gelu
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.onednn:
-            after = "gelu" if self.gelu else "none"
-            linear = torch.ops.mkldnn._linear_pointwise.default
-            return linear(x, self.weight, self.bias, after, [], self.gelu or "")
-        y = F.linear(x, self.weight, self.bias)
-        return F.gelu(y, approximate=self.gelu) if self.gelu else y
+        return self.product(x, self.weight, self.bias, self.gelu)
+
+
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: Gelu) -> Tensor:
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return linear(x, weight, bias, "gelu" if gelu else "none", [], gelu or "")
+
+
+def _float_product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: Gelu) -> Tensor:
+    y = F.linear(x, weight, bias)
+    return F.gelu(y, approximate=gelu) if gelu else y
 
 
 class Embedding(nn.Module):
-    table: Tensor | Packed
-    device: torch.device
-    dtype: torch.dtype
-
-
-class FloatEmbedding(Embedding):
-    table: Tensor
-
-    def __init__(self, table: Tensor) -> None:
+    def __init__(self, table: Tensor | Packed, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.table, self.device, self.dtype = table, table.device, table.dtype
+        self.table, self.device, self.dtype = table, device, dtype
 
     def forward(self, ids: Tensor) -> Tensor:
+        if isinstance(self.table, Packed):
+            return self.table.lookup(ids, self.dtype)
         return F.embedding(ids, self.table)

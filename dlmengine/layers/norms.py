@@ -1,7 +1,17 @@
 """Norms over the last axis."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from dlmengine.steering.op import extension  # noqa: F401 (loading it registers the op)
+
+_rms_norm = torch.ops.dlmengine.rms_norm.default
+
+
+def is_fusable(x: Tensor) -> bool:
+    """For the ops of csrc/rowwise, which have no backward pass."""
+    return x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
 
 
 class RMSNorm(nn.Module):
@@ -10,6 +20,8 @@ class RMSNorm(nn.Module):
         self.weight, self.epsilon = weight, epsilon
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fusable(x):
+            return _rms_norm(x.contiguous(), self.weight, self.epsilon)
         return F.rms_norm(x, x.shape[-1:], self.weight, self.epsilon)
 
 
@@ -19,4 +31,4 @@ class LayerNorm(nn.Module):
         self.weight, self.bias, self.epsilon = weight, bias, epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)
+        return torch.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)

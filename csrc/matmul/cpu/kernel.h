@@ -1,27 +1,34 @@
 // The CPU kernel. kernels.cpp includes it once for each instruction set, after vectors.h and:
 //
-//   kTokens    the height of a register tile, whose width is two vectors
-//   Code       how a rounded input is held
-//   Dot<Bits>  sums, in each lane, the products of four weights with the same four inputs
+//   kTokens       the height of a register tile, whose width is two vectors
+//   kFloatTokens  the same for float weights, which need no sums by group
+//   Code          how a rounded input is held
+//   Dot<Bits>     sums, in each lane, the products of four weights with the same four inputs
 
 constexpr int kVectors = 2;
 constexpr int kLine = 64;
-// Tokens that share one pass over the weights: few enough to stay in cache.
-constexpr int64_t kBlock = 64 * kTokens;
 
-// One group of one token. The scratch memory holds [tiles, groups, kTokens] of them.
-struct Rounded {
+template <int Bits>
+constexpr int kHeight = Bits == 32 ? kFloatTokens : kTokens;
+
+// One group of one token. The scratch memory holds [tiles, groups, kHeight] of them.
+template <int Bits>
+struct Group {
   Code codes[kGroup];
   float scale;
   int32_t offset;  // cancels the bias of the weights' codes
 };
 
-int64_t scratch_bytes(const Product& p) {
-  return (p.tokens + kTokens - 1) / kTokens * kTokens * p.groups() * sizeof(Rounded);
-}
+template <>
+struct Group<32> {
+  float values[kGroup];
+};
+
+inline void fill(const float* x, Group<32>* to) { std::memcpy(to, x, sizeof *to); }
 
 // Plain loops, which compilers vectorise.
-inline void round_group(const float* __restrict x, int bits, Rounded* __restrict to) {
+template <int Bits>
+inline void fill(const float* __restrict x, Group<Bits>* __restrict to) {
   // Compared as integers, a NaN wins, and so reaches the output. The floor is 2^-100.
   int32_t peak = 27 << 23;
   ROLLED for (int i = 0; i < kGroup; ++i) peak = std::max(peak, load<int32_t>(x + i) & INT32_MAX);
@@ -34,19 +41,21 @@ inline void round_group(const float* __restrict x, int bits, Rounded* __restrict
     total += code;
   }
   to->scale = scale;
-  to->offset = -total * (1 << (bits - 1));
+  to->offset = -total * (1 << (Bits - 1));
 }
 
-void round(const Product& p, void* scratch, int64_t begin, int64_t end) {
+template <int Bits>
+void fill_tokens(const Product& p, Group<Bits>* scratch, int64_t begin, int64_t end) {
+  constexpr int kRows = kHeight<Bits>;
   for (int64_t t = begin; t < end; ++t) {
-    Rounded* to = static_cast<Rounded*>(scratch) + t / kTokens * kTokens * p.groups() + t % kTokens;
+    Group<Bits>* to = scratch + t / kRows * kRows * p.groups() + t % kRows;
     const float* x = p.x + t * p.inputs;
     int64_t i = 0;
-    for (; i + kGroup <= p.inputs; i += kGroup, to += kTokens) round_group(x + i, p.bits, to);
+    for (; i + kGroup <= p.inputs; i += kGroup, to += kRows) fill(x + i, to);
     if (i < p.inputs) {
       float padded[kGroup] = {};
       std::copy(x + i, x + p.inputs, padded);
-      round_group(padded, p.bits, to);
+      fill(padded, to);
     }
   }
 }
@@ -57,26 +66,29 @@ inline Floats load_scales(const uint16_t* from) {
   return (Floats)(wide << 16);
 }
 
-// The weights to ask for while computing: `lines` cache lines with each group.
+// The weights to ask for while computing: `lines` cache lines with each group, or with each eight
+// inputs of float weights.
 struct Prefetch {
   const uint8_t *next, *end;
   int lines;
+
+  void advance() {
+    for (int i = 0; i < lines && next < end; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
+  }
 };
 
-using Sums = float[kTokens][kPanel];
+using Sums = float[kFloatTokens][kPanel];
 
 // T tokens times the two vectors of a panel's rows that start at `column`.
 template <int Bits, int T>
-void tile(const Rounded* x, const uint8_t* codes, const uint16_t* scales, int64_t groups,
+void tile(const Group<Bits>* x, const uint8_t* codes, const uint16_t* scales, int64_t groups,
           Prefetch& prefetch, Sums& sums, int column) {
   using D = Dot<Bits>;
   constexpr int kSteps = kGroup * Bits / 32;
   Floats total[T][kVectors] = {};
   Prefetch ahead = prefetch;
   for (; groups > 0; --groups, x += kTokens, codes += kSteps * kPanel * 4, scales += kPanel) {
-    for (int i = 0; i < ahead.lines && ahead.next < ahead.end; ++i, ahead.next += kLine) {
-      __builtin_prefetch(ahead.next, 0, 2);
-    }
+    ahead.advance();
     typename D::Sum sum[T][kVectors];
     UNROLLED for (int t = 0; t < T; ++t) {
       UNROLLED for (int v = 0; v < kVectors; ++v) sum[t][v] = D::start(x[t].offset);
@@ -103,66 +115,121 @@ void tile(const Rounded* x, const uint8_t* codes, const uint16_t* scales, int64_
   }
   prefetch = ahead;
   UNROLLED for (int t = 0; t < T; ++t) {
-    UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const Floats value = total[t][v];
-      std::memcpy(sums[t] + column + v * kLanes, &value, sizeof value);
+    UNROLLED for (int v = 0; v < kVectors; ++v) store(sums[t] + column + v * kLanes, total[t][v]);
+  }
+}
+
+// The registers hold one group's sums, so the totals are in memory.
+template <int T>
+void float_tile(const Group<32>* x, const uint8_t* codes, const uint16_t*, int64_t groups,
+                Prefetch& prefetch, Sums& sums, int column) {
+  UNROLLED for (int t = 0; t < T; ++t) std::fill_n(sums[t] + column, kVectors * kLanes, 0.f);
+  Prefetch ahead = prefetch;
+  for (; groups > 0; --groups, x += kFloatTokens) {
+    Floats sum[T][kVectors] = {};
+    ROLLED for (int i = 0; i < kGroup; ++i, codes += kPanel * 4) {
+      if (i % 8 == 0) ahead.advance();
+      Floats w[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        w[v] = load<Floats>(codes + (column + v * kLanes) * 4);
+      }
+      UNROLLED for (int t = 0; t < T; ++t) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) sum[t][v] += w[v] * x[t].values[i];
+      }
+    }
+    UNROLLED for (int t = 0; t < T; ++t) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        float* total = sums[t] + column + v * kLanes;
+        store(total, load<Floats>(total) + sum[t][v]);
+      }
     }
   }
+  prefetch = ahead;
 }
 
 template <int Bits, size_t... T>
 constexpr auto tiles_by_height(std::index_sequence<T...>) {
-  return std::array{tile<Bits, T + 1>...};
+  if constexpr (Bits == 32) {
+    return std::array{float_tile<T + 1>...};
+  } else {
+    return std::array{tile<Bits, T + 1>...};
+  }
 }
 
 // Whole panels take the first branch, whose size the compiler knows.
-inline void copy_panel(const float* from, int64_t count, float* to) {
-  if (count >= kPanel) {
-    std::memcpy(to, from, kPanel * sizeof(float));
+template <int N>
+inline void copy_some(const float* from, int64_t count, float* to) {
+  if (count >= N) {
+    std::memcpy(to, from, N * sizeof(float));
   } else {
     std::copy_n(from, count, to);
   }
 }
 
-inline void write(const Product& p, Sums& sums, int64_t token, int count, int64_t first) {
-  float bias[kPanel] = {};
-  if (p.bias) copy_panel(p.bias + first, p.outputs - first, bias);
+// N outputs of each token: a whole panel's, or half as many if one half gates the other.
+template <int N>
+void write(const Product& p, Sums& sums, int64_t token, int count, int64_t panel) {
+  const int64_t first = panel * N;
+  float bias[N] = {};
+  if (p.bias) copy_some<N>(p.bias + first, p.outputs - first, bias);
   for (int t = 0; t < count; ++t) {
-    for (int i = 0; i < kPanel; i += kLanes) {
-      const Floats y = activate(load<Floats>(sums[t] + i) + load<Floats>(bias + i), p.activation);
-      std::memcpy(sums[t] + i, &y, sizeof y);
+    for (int i = 0; i < N; i += kLanes) {
+      Floats y = activate(load<Floats>(sums[t] + i) + load<Floats>(bias + i), p.activation);
+      if constexpr (N < kPanel) y *= load<Floats>(sums[t] + N + i);
+      store(sums[t] + i, y);
     }
-    copy_panel(sums[t], p.outputs - first, p.y + (token + t) * p.outputs + first);
+    copy_some<N>(sums[t], p.outputs - first, p.y + (token + t) * p.outputs + first);
   }
 }
 
 template <int Bits>
-void multiply_panels(const Product& p, const Rounded* x, int64_t begin, int64_t end) {
-  static constexpr auto tiles = tiles_by_height<Bits>(std::make_index_sequence<kTokens>());
-  constexpr int kGroupBytes = kGroup * kPanel * Bits / 8, kWidth = kVectors * kLanes;
-  const int64_t groups = p.groups(), panel_bytes = groups * kGroupBytes;
+void multiply_panels(const Product& p, const Group<Bits>* x, int64_t begin, int64_t end) {
+  constexpr int kRows = kHeight<Bits>, kWidth = kVectors * kLanes;
+  static constexpr auto tiles = tiles_by_height<Bits>(std::make_index_sequence<kRows>());
+  // Tokens that share one pass over the weights: few enough to stay in cache.
+  constexpr int64_t kBlock = (Bits == 32 ? 12 : 64) * kRows;
+  constexpr int kLinesAtOnce = std::min(Bits, 8) * kPanel * 4 / kLine;
+  const auto finish = p.is_gated ? write<kPanel / 2> : write<kPanel>;
+  const int64_t groups = p.groups(), panel_bytes = groups * kGroup * kPanel * Bits / 8;
   for (int64_t first = 0; first < p.tokens; first += kBlock) {
     const int64_t last = std::min(first + kBlock, p.tokens);
-    const int calls = (last - first + kTokens - 1) / kTokens * (kPanel / kWidth);
+    const int calls = (last - first + kRows - 1) / kRows * (kPanel / kWidth);
     for (int64_t panel = begin; panel < end; ++panel) {
       const uint8_t* codes = p.codes + panel * panel_bytes;
-      const uint16_t* scales = p.scales + panel * groups * kPanel;
+      const uint16_t* scales = Bits == 32 ? nullptr : p.scales + panel * groups * kPanel;
       // The next panel arrives at an even pace while this one is used.
       Prefetch prefetch{codes + panel_bytes, p.codes + std::min(panel + 2, end) * panel_bytes,
-                        (kGroupBytes / kLine + calls - 1) / calls};
-      for (int64_t token = first; token < last; token += kTokens) {
-        const int count = std::min<int64_t>(kTokens, last - token);
+                        (kLinesAtOnce + calls - 1) / calls};
+      for (int64_t token = first; token < last; token += kRows) {
+        const int count = std::min<int64_t>(kRows, last - token);
         alignas(kLine) Sums sums;
         for (int column = 0; column < kPanel; column += kWidth) {
           tiles[count - 1](x + token * groups, codes, scales, groups, prefetch, sums, column);
         }
-        write(p, sums, token, count, panel * kPanel);
+        finish(p, sums, token, count, panel);
       }
     }
   }
 }
 
+template <int Bits>
+int64_t bytes_for(const Product& p) {
+  constexpr int kRows = kHeight<Bits>;
+  return (p.tokens + kRows - 1) / kRows * kRows * p.groups() * sizeof(Group<Bits>);
+}
+
+int64_t scratch_bytes(const Product& p) {
+  return p.bits == 32 ? bytes_for<32>(p) : p.bits == 8 ? bytes_for<8>(p) : bytes_for<4>(p);
+}
+
+void round(const Product& p, void* scratch, int64_t begin, int64_t end) {
+  if (p.bits == 32) fill_tokens(p, static_cast<Group<32>*>(scratch), begin, end);
+  if (p.bits == 8) fill_tokens(p, static_cast<Group<8>*>(scratch), begin, end);
+  if (p.bits == 4) fill_tokens(p, static_cast<Group<4>*>(scratch), begin, end);
+}
+
 void multiply(const Product& p, const void* scratch, int64_t begin, int64_t end) {
-  const auto run = p.bits == 8 ? multiply_panels<8> : multiply_panels<4>;
-  run(p, static_cast<const Rounded*>(scratch), begin, end);
+  if (p.bits == 32) multiply_panels(p, static_cast<const Group<32>*>(scratch), begin, end);
+  if (p.bits == 8) multiply_panels(p, static_cast<const Group<8>*>(scratch), begin, end);
+  if (p.bits == 4) multiply_panels(p, static_cast<const Group<4>*>(scratch), begin, end);
 }

@@ -12,7 +12,7 @@ namespace {
 
 // A group's sum is below 2^24, so floats hold it exactly.
 namespace portable {
-constexpr int kLanes = 4, kTokens = 4;
+constexpr int kLanes = 4, kTokens = 4, kFloatTokens = 6;
 using Code = float;
 #include "vectors.h"
 
@@ -42,7 +42,7 @@ struct Dot {
 // Apple's compilers assume these instructions, and others do with -mcpu=native.
 #ifdef __ARM_FEATURE_DOTPROD
 namespace neon {
-constexpr int kLanes = 4, kTokens = 6;
+constexpr int kLanes = 4, kTokens = 6, kFloatTokens = 12;
 using Code = int8_t;
 #include "vectors.h"
 
@@ -67,7 +67,7 @@ struct Dot {
 #ifdef __x86_64__
 BEGIN_TARGET("avx2,fma")
 namespace avx2 {
-constexpr int kLanes = 8, kTokens = 4;
+constexpr int kLanes = 8, kTokens = 4, kFloatTokens = 6;
 using Code = int8_t;
 #include "vectors.h"
 
@@ -118,7 +118,7 @@ END_TARGET
 
 BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,fma")
 namespace vnni {
-constexpr int kLanes = 16, kTokens = 6;
+constexpr int kLanes = 16, kTokens = 6, kFloatTokens = 12;
 using Code = int8_t;
 #include "vectors.h"
 

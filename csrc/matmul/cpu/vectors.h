@@ -11,6 +11,8 @@ inline V load(const void* from) {
   return value;
 }
 
+inline void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+
 // Adding this leaves the nearest integer in a float's low bits.
 constexpr float kRounder = 3 << 22;
 
