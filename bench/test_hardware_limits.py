@@ -99,8 +99,9 @@ def test_step_against_limits(case, limits, rows, length):
         return {"work": time.perf_counter() - started}
 
     def count(linear, inputs, output):
-        counts["operations"] += 2 * inputs[0].shape[-1] * output.numel()
-        counts["moved"] += inputs[0].shape[-1] * output.shape[-1] * output.element_size()
+        per_output = inputs[0].shape[-1] * (2 if getattr(linear.weight, "gated", 0) else 1)
+        counts["operations"] += 2 * per_output * output.numel()
+        counts["moved"] += per_output * output.shape[-1] * output.element_size()
 
     linears, handles = [m for m in work.engine.core.model.modules() if isinstance(m, Linear)], []
     second_step(lambda: handles.extend(m.register_forward_hook(count) for m in linears))

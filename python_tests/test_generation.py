@@ -251,7 +251,9 @@ def test_an_overflow_is_an_error_and_never_text(tiny, family, layer, positions):
 @each_setting
 def test_weights_that_are_not_finite_are_an_error(tiny_with_tokenizer, family, settings):
     engine = Engine.load(tiny_with_tokenizer[family], device="cpu")
-    engine.core.model.embedding.table[5] = torch.nan
+    model = engine.core.model
+    model.embedding.table = model.embedding(torch.arange(model.spec.vocabulary))
+    model.embedding.table[5] = torch.nan
     with pytest.raises(NumericError, match="Check the model's weights"):
         engine.generate([[6], [5, 7]], length=6, **settings)
     with pytest.raises(NumericError):

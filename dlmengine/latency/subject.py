@@ -21,7 +21,6 @@ from dlmengine.engine.recipe import Recipe, load_recipe, locate, recipe_names
 from dlmengine.errors import InputError, NumericError, unknown
 from dlmengine.latency.hooks import random_pack
 from dlmengine.layers.linear import Linear, onednn_serves
-from dlmengine.layers.quantized import QuantizedLinear
 from dlmengine.limits import whole_number
 from dlmengine.steering import Pack
 
@@ -43,7 +42,7 @@ class Subject:
 
     @cached_property
     def plain(self) -> Engine:
-        """The same weights, not packed for oneDNN. Without oneDNN, there is one copy."""
+        """The same weights, not packed. If rounded, or without oneDNN, there is one copy."""
         engine = self.engine
         is_onednn = onednn_serves(torch.empty(0, device=engine.device, dtype=engine.dtype))
         if not is_onednn or "weights" in engine.core.loading:
@@ -131,7 +130,7 @@ def log_mean_score(engine: Engine) -> float:
 
 def _lower_logits(model: Backbone, offset: float) -> Backbone:
     if offset:
-        assert isinstance(model.head, Linear | QuantizedLinear) and model.head.bias is not None
+        assert isinstance(model.head, Linear) and model.head.bias is not None
         model.head.bias.sub_(offset)
     return model
 

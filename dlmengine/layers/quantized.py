@@ -1,1 +1,0 @@
-from dlmengine.layers.linear import Linear as QuantizedLinear  # noqa: F401
