@@ -29,7 +29,9 @@ def with_sampling_flags(command: Command) -> Command:
 def _keywords(typed: dict[str, Any]) -> dict[str, Any]:
     given = {name: _parsed(name, value) for name, value in typed.items()}
     # A model can take minutes to load, so all that can be refused without it comes first.
-    Sampling(sampler="confidence", length=0).updated(given)
+    Sampling(sampler="block" if "edit_threshold" in given else "confidence", length=0).updated(
+        given
+    )
     return given
 
 

@@ -86,6 +86,8 @@ class Codec:
                     f"Token ids run from 0 to {last}, but the prompt has {token!r:.80}."
                 )
         given = [int(token) for token in prompt]
+        if not given and self.spec.start_id is not None:
+            return Encoded(given, [self.spec.start_id], False)
         ids = given[:-1] if self.closing and given[-1:] == self.closing else given
         return Encoded(given, ids if ids[:1] == self.opening else self.opening + ids, False)
 
