@@ -10,6 +10,16 @@ from dlmengine import Engine
 MASK = 94  # in the oracles that have one
 ORACLES = ("llada2", "sdar", "qwen3-mdlm", "qwen3-bd3lm", "diffusiongemma")
 RECIPES = (*ORACLES, "llada2.1", "causal")
+# Settings under which a few tokens take several blocks and passes.
+SMALL = {
+    "llada2": {"block": 4, "threshold": 0.5},
+    "llada2.1": {"block": 4, "threshold": 0.5, "edit_threshold": 0.4},
+    "sdar": {"steps": 2},
+    "qwen3-mdlm": {"block": 4, "steps": 4},
+    "qwen3-bd3lm": {"block": 4, "steps": 4},
+    "diffusiongemma": {"block": 4, "steps": 2},
+    "causal": {},
+}
 TINY_CAUSAL = {
     "model_type": "qwen3",
     "hidden_size": 32,

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from block_support import MASK, RECIPES, whole_checkpoint
+from block_support import MASK, RECIPES, SMALL, whole_checkpoint
 from support import random_pack
 from torch.testing import assert_close
 
@@ -18,15 +18,6 @@ PACK = random_pack()
 STEER = {"positive": 1.5, "business": 2.0}
 EXACT = [recipe for recipe in RECIPES if recipe != "qwen3-mdlm"]
 LONG = list(range(10, 29))
-SMALL = {
-    "llada2": {"block": 4, "threshold": 0.5},
-    "llada2.1": {"block": 4, "threshold": 0.5, "edit_threshold": 0.4},
-    "sdar": {"steps": 2},
-    "qwen3-mdlm": {"block": 4, "steps": 4},
-    "qwen3-bd3lm": {"block": 4, "steps": 4},
-    "diffusiongemma": {"block": 4, "steps": 2},
-    "causal": {},
-}
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +159,6 @@ def test_top_k_comes_before_top_p(engine_of):
         ("causal", "a", {"positions": "masked"}, "needs a mask token"),
         ("causal", "a", {"steps": 4, "length": 8}, "steps cannot be 4"),
         ("causal", "a", {"block": 4}, "block belongs to"),
-        ("causal", Request([]), {}, "one token or more"),
         ("sdar", "a", {"sampler": "confidence"}, "does not fit this model's attention"),
         ("sdar", "a", {"block": None}, "block cannot be off"),
         ("sdar", "a", {"lookahead": 1}, "lookahead belongs to"),

@@ -25,7 +25,7 @@ from dlmengine.layers.passes import Context, Pass
 from dlmengine.layers.rotation import frequencies, rotation
 
 Kind = Literal["sliding_attention", "full_attention"]
-ROWS_AT_ONCE = 8192  # of a rounded embedding table, expanded to floats
+EXPANDED_AT_ONCE = 2**24  # weights of a packed embedding table
 
 
 class Rope(Section):
@@ -320,6 +320,7 @@ class Gemma(Backbone):
         chances, table = logits.softmax(-1).to(self.dtype), self.embedding.table
         if isinstance(table, Tensor):
             return (chances @ table).float() * self.gain
-        parts = torch.arange(self.spec.vocabulary, device=self.device).split(ROWS_AT_ONCE)
-        sums = [(chances[..., ids] @ self.embedding(ids)).float() for ids in parts]
+        parts = list(table.split(EXPANDED_AT_ONCE))
+        pairs = zip(chances.split([part.rows for part in parts], -1), parts, strict=True)
+        sums = [(some @ part.expand(self.dtype)).float() for some, part in pairs]
         return torch.stack(sums).sum(0) * self.gain
