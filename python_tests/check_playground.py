@@ -28,7 +28,7 @@ new MutationObserver(count).observe(document.body, {childList: true, subtree: tr
 FREEZE_NEAR_THE_END = """
 new MutationObserver((_, observer) => {
   const main = document.querySelector("main"), masks = main.querySelectorAll(".mask").length;
-  if (masks === 0 || masks > 36) return;
+  if (masks > 36 || main.querySelectorAll(".text:has(.mask)").length < 6) return;
   observer.disconnect();
   main.after(Object.assign(main.cloneNode(true), {id: "frozen"}));
   main.hidden = true;
@@ -75,7 +75,7 @@ def page():
     for flag in FLAGS + ("--no-sandbox",) * (os.geteuid() == 0):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
-        chromium.set_window_size(1200, 900)
+        chromium.set_window_size(1200, 960)
         yield Page(chromium)
 
 

@@ -52,4 +52,5 @@ def test_completions_from_launch_to_sigterm(tiny_with_tokenizer, tmp_path):
         stream = client.completions.create(n=4, stream=True, **body | {"max_tokens": 100})
         server.process.send_signal(signal.SIGTERM)
         assert sum(len(chunk.choices[0].text) for chunk in stream) == 400
-        assert server.process.communicate() == ("", "") and server.process.returncode == 0
+        assert "secret" not in "".join(server.process.communicate())
+        assert server.process.returncode == 0

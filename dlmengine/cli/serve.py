@@ -64,7 +64,7 @@ def serve(
     with bound(host, port) as listener:
         from dlmengine.engine import Engine
         from dlmengine.engine.service import Service
-        from dlmengine.serve.app import run
+        from dlmengine.serve.server import Server
         from dlmengine.steering import Pack
 
         pack = reduce(Pack.merge, map(Pack.load, packs)) if packs else None
@@ -72,4 +72,4 @@ def serve(
         # uvicorn raises the signal again once it has finished the requests in hand.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         with Service(engine.core, batch_size, queue, context, batch_tokens, sampling) as service:
-            run(service, listener, access, name)
+            Server(service, access, name).run([listener])

@@ -60,7 +60,7 @@ class Service:
         self.core, self.defaults = core, dict(defaults)
         self.sampling = core.call(keywords=defaults).sampling
         self.context = context or min(longest, DEFAULT_CONTEXT, batch_tokens or longest)
-        tokens = batch_tokens or core.room(batch_size, 2 * self.context, None, True).tokens
+        tokens = batch_tokens or core.room(batch_size, self.context, None, True).tokens
         if tokens < self.context:
             raise InputError(f"A batch of {tokens} tokens cannot hold a context of {self.context}.")
         self.places, self.taken = batch_size + queue, 0

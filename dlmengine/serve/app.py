@@ -1,17 +1,14 @@
-"""The routes, and the server that runs them."""
+"""The routes."""
 
 import asyncio
 import base64
 import hashlib
-import logging
 import re
-import socket
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from importlib.resources import files
 from typing import Annotated, Any
 
-import uvicorn
 from fastapi import Depends, FastAPI, Response
 from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -21,7 +18,7 @@ from dlmengine import __version__
 from dlmengine.engine.following import Follower
 from dlmengine.engine.service import Ask, Service, Ticket, seed_of
 from dlmengine.errors import Error
-from dlmengine.serve.access import Access, url_of
+from dlmengine.serve.access import Access
 from dlmengine.serve.bodies import Body, Chat, Completion, Generating
 from dlmengine.serve.catalog import Catalog
 from dlmengine.serve.guard import Guard
@@ -30,11 +27,6 @@ from dlmengine.serve.refusals import HANDLED, Refusal, as_refusal, refuse
 from dlmengine.serve.replies import DONE, ChatReply, CompletionReply, event
 from dlmengine.steering.spelling import schedule_field, steer_field
 
-logger = logging.getLogger(__name__)
-
-BACKLOG = 4_096
-# Longer than clients and load balancers keep a connection, so that it is they who close it.
-KEEP_ALIVE_SECONDS = 75
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -158,25 +150,3 @@ def make_app(service: Service, access: Access, name: str | None = None) -> ASGIA
     for failure in HANDLED:
         app.add_exception_handler(failure, refuse)
     return routes.counts.around(Guard(app, access))
-
-
-def make_server(app: ASGIApp) -> uvicorn.Server:
-    """It logs no request. On SIGTERM it takes no more, and finishes those in hand."""
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-    )
-    return uvicorn.Server(config)
-
-
-def run(service: Service, listener: socket.socket, access: Access, name: str | None) -> None:
-    server = make_server(make_app(service, access, name))
-    listener.listen(BACKLOG)
-    url, shown = url_of(listener), name or service.core.identity.id
-    logger.info("Serving %s at %s/v1, with a playground at %s", shown, url, url)
-    server.run([listener])

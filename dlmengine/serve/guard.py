@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
@@ -40,11 +41,10 @@ class Guard:
         ending = asyncio.ensure_future(receive())
         ending.add_done_callback(lambda _: answering.cancel())
         try:
-            await asyncio.wait([answering])
+            with suppress(asyncio.CancelledError):  # a hang-up, or a forced exit
+                await answering
         finally:
             ending.cancel()
-        if not answering.cancelled():
-            answering.result()
 
     def _admit(self, request: Request) -> None:
         key, headers = self.access.key, request.headers
