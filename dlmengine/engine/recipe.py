@@ -38,6 +38,7 @@ class Recipe(BaseModel):
     sampling: Sampling
     fast: dict[str, Any]  # the keywords that `fast=True` stands for
     rules: Rules = Rules()
+    learned_depths: tuple[float, float] = (0.1, 0.8)  # `learn` steers each block between these
     config: dict[str, Any]  # the checkpoint's real shape, for random weights
     fit: dict[str, Any]  # read by `dlmengine.fit`
     sweep: dict[str, Any]  # read by `dlmengine.evaluate`
