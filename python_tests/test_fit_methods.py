@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from block_support import whole_checkpoint
 from scipy import stats
 from torch import nn
 
-from dlmengine import Engine, load_sae
+from dlmengine import Engine, Pack, load_sae
 from dlmengine.backbones import Backbone, Spec
 from dlmengine.backbones.loading import dry_run
 from dlmengine.engine.recipe import load_recipe, recipe_names
@@ -23,8 +24,9 @@ from dlmengine.fit.probing import best_layers, probe_accuracy
 from dlmengine.fit.settings import fit_settings
 from dlmengine.fit.statistics import Moments, cohens_d, significant_features
 from dlmengine.layers.passes import Context
+from dlmengine.sae import SAE
 from dlmengine.sae.train import Trainer, Training
-from dlmengine.steering.records import ModelIdentity
+from dlmengine.steering.records import ModelIdentity, Pole
 
 
 def test_merged_moments_and_cohens_d_match_numpy():
@@ -255,3 +257,24 @@ def test_every_recipe_gives_fit_settings(name):
     assert settings.layers == recipe.fit["layers"]
     assert (settings.features, settings.k) == (recipe.fit["features"], 32)
     assert list(settings.attributes) == ["sentiment", "topic", "style"]
+
+
+@pytest.mark.parametrize("recipe", ["causal", "qwen3-bd3lm", "diffusiongemma"])
+def test_a_steady_feature_grows_evenly_where_blocks_are_written_in_turn(recipe, tmp_path):
+    engine = Engine.load(whole_checkpoint(recipe, tmp_path / "model"), device="cpu")
+    spec = engine.core.model.spec
+    steady = SAE(torch.zeros(2, spec.width), torch.ones(2), torch.eye(2, spec.width), PLANTED[0])
+    pack = Pack.from_features({0: steady}, {"ab": {0: {0: 1.0, 1: -1.0}}})
+    pack.attributes["ab"].poles[:] = [Pole(name="a"), Pole(name="b")]
+    by_recipe = {"qwen3-bd3lm": {"block": 2}, "diffusiongemma": {"block": 2, "steps": 2}}
+    sampling = {"length": 31, "ban_eos": True} | by_recipe.get(recipe, {})
+    changes = {"attributes": {"ab": {"poles": ["a", "b"], "corpus": ""}}, "prompts": ["ab"]}
+    changes |= {"sampling": sampling, "dynamics_samples": 2}
+    settings = fit_settings(engine.core.recipe, spec, changes, quick=True)
+    curves, poles = dynamics.measure_dynamics(
+        engine, pack, settings, lambda texts: {"a": [1, 1], "b": [1, 1]}
+    )
+    assert curves["a.0.mean"][-1] == 1
+    # Each quarter brings 8 places into view. A first block of 2 is in view from the start.
+    places = np.array([8, 8, 8, 7 if recipe == "causal" else 5])
+    assert poles["a"]["fractions"][0] == pytest.approx(places / places.sum())

@@ -77,6 +77,7 @@ def track(
     call = engine.core.call(seed=row_seed(settings.seed, SEED_OFFSET), keywords=settings.sampling)
     prompts, spec = settings.prompts, engine.core.model.spec
     tasks = [call.task(Request(prompts[i % len(prompts)]), i) for i in range(total)]
+    block = None if spec.block is None else call.sampling.block
     samples: list[Sample] = []
     sums = {n: torch.zeros(total * looks * 2, len(at.features)) for n, at in pack.layers.items()}
     counts = torch.zeros(total * looks * 2)
@@ -85,20 +86,17 @@ def track(
             rows = [canvas for one in found for canvas in one.canvases]
             padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
             given = torch.tensor([tasks[i].given for i in batch])
+            ends = torch.tensor([len(tasks[i].ids) for i in batch])  # a last block may run past
             times = [time for one in found for time in one.times]
-            if not spec.has_mask:  # a place that is not yet written has no token, and no activity
-                rows = [row.masked_fill(row == spec.mask_id, spec.pad_id) for row in rows]
-            for states in states_of(engine, rows, times, pack.layers):
+            for states in states_of(engine, rows, times, pack.layers, block):
                 row, position = states.text.cpu(), states.position.cpu()
-                is_generated = position >= given[row // looks]
-                is_written = padded[row, position] != spec.mask_id
-                is_active = is_generated & (is_written | spec.has_mask)
-                slot = (len(samples) * looks + row) * 2 + is_written
+                is_generated = (position >= given[row // looks]) & (position < ends[row // looks])
+                slot = (len(samples) * looks + row) * 2 + (padded[row, position] != spec.mask_id)
                 counts.index_add_(0, slot, is_generated.float())
                 for n, x in states.by_layer.items():
                     at = pack.layers[n]
                     h = F.linear(normalize(x.cpu(), at.normalization)[0], at.w_enc, at.b_enc)
-                    sums[n].index_add_(0, slot, h.relu() * is_active[:, None])
+                    sums[n].index_add_(0, slot, h.relu() * is_generated[:, None])
             samples += [one.sample for one in found]
             advance(len(batch))
     shape = (total, looks, 2)
@@ -142,7 +140,8 @@ def measure_dynamics(
             for n, delta in attribute.delta.items():
                 sums = activity[n].sums[kept][..., delta * sign > 0].sum(0)
                 counts = activity[n].counts[kept].sum(0)
-                mean = sums.sum(1) / counts.sum(1, keepdim=True).clamp(min=1)
+                # Where a model writes block by block, the places yet to come count as inactive.
+                mean = sums.sum(1) / counts.sum(1).max().clamp(min=1)
                 curves[f"{pole.name}.{n}.mean"] = mean
                 curves[f"{pole.name}.{n}.by_mask"] = sums.mean(2) / counts
                 shares = block_fractions(mean, settings.blocks)

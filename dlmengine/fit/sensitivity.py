@@ -73,7 +73,7 @@ def generate_with_kl(
     engine: Engine, call: Call, tasks: Sequence[Task]
 ) -> Iterator[tuple[int, Sample, float]]:
     """Each task's index and sample, and KL(steered ‖ unsteered) summed over what it revealed."""
-    core, kl = engine.core, [0.0] * len(tasks)
+    core, mask, kl = engine.core, engine.core.model.spec.mask_id, [0.0] * len(tasks)
     with core.scheduler(call.pack, core.room_for(tasks), eager=True) as scheduler:
         for index, task in enumerate(tasks):
             scheduler.add(core.start(task, index))
@@ -82,11 +82,12 @@ def generate_with_kl(
             # The plain pass comes first, so that a cache keeps the steered one's keys.
             plain = scheduler.features(steered, is_steered=False) if steered else torch.empty(0)
             features = scheduler.features(rows)
+            were_masks = {row: row.policy.canvas[at[row]] == mask for row in steered}
             scheduler.reveal(rows, features)
             own = dict(zip(rows, features.split([len(at[row]) for row in rows]), strict=True))
             twins = plain.split([len(at[row]) for row in steered])
             for row, twin in zip(steered, twins, strict=False):
-                new = torch.from_numpy(row.policy.canvas[at[row]] != core.model.spec.mask_id)
+                new = torch.from_numpy(were_masks[row] & (row.policy.canvas[at[row]] != mask))
                 kl[row.key] += _divergence(core.model, row, own[row][new], twin[new])
             for row in rows:
                 row.check()

@@ -37,7 +37,11 @@ def masked(engine: Engine, ids: Tensor, rate: float, generator: torch.Generator)
 
 @torch.no_grad()
 def states_of(
-    engine: Engine, rows: Sequence[Tensor], times: Sequence[float], layers: Collection[int]
+    engine: Engine,
+    rows: Sequence[Tensor],
+    times: Sequence[float],
+    layers: Collection[int],
+    block: int | None = None,
 ) -> Iterator[States]:
     """Run rows of token ids, each at its own time (its mask rate), with like lengths together."""
     model, device = engine.core.model, engine.device
@@ -48,7 +52,7 @@ def states_of(
         lengths = torch.tensor([len(rows[i]) for i in chosen], device=device)[:, None]
         sigma = noise_level(torch.tensor([times[i] for i in chosen], device=device))
         position = torch.arange(ids.shape[1], device=device)
-        found = model.states(model.whole(ids, position < lengths, sigma), layers)
+        found = model.states(model.whole(ids, position < lengths, sigma, block), layers)
         row, column = ((position >= framing) & (position < lengths - framing)).nonzero().T
         by_layer = {layer: x[row, column].float() for layer, x in found.items()}
         if not all(x.sum().isfinite() for x in by_layer.values()):
