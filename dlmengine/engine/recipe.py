@@ -39,6 +39,7 @@ class Recipe(BaseModel):
     fast: dict[str, Any]  # the keywords that `fast=True` stands for
     rules: Rules = Rules()
     learned_depths: tuple[float, float] = (0.1, 0.8)  # `learn` steers each block between these
+    learned_kl: float = 0.6  # nats that a learned pole causes at a hidden token of plain text
     config: dict[str, Any]  # the checkpoint's real shape, for random weights
     fit: dict[str, Any]  # read by `dlmengine.fit`
     sweep: dict[str, Any]  # read by `dlmengine.evaluate`
