@@ -38,6 +38,12 @@ BatchSize = Annotated[int | None, Option(help="Default: by the rows' length.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON row a line.")]
 
 
+def cap_kernel_caches() -> None:
+    """For a process that runs long. Call it before torch is imported."""
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, str(CACHED_CPU_KERNELS))
+
+
 @dataclass(frozen=True)
 class Files:
     """Where a job's rows come from and go to. Make it before torch is imported."""
@@ -50,8 +56,7 @@ class Files:
     column: str = "prompt"  # of a table, that holds the text
 
     def __post_init__(self) -> None:
-        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(cache, str(CACHED_CPU_KERNELS))
+        cap_kernel_caches()
         source, output = self.source, self.output
         if self.texts and source is not None:
             raise InputError(f"Give {self.column}s or --input, not both.")

@@ -25,6 +25,9 @@ class Row:
             self.move = self._moves.send(offer)
         except StopIteration:
             self.is_done = True
+        except Exception:
+            self.is_done = True  # a spent generator must not pass for a finished one later
+            raise
 
     def check(self) -> None:
         if self.error is not None:

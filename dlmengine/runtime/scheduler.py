@@ -44,7 +44,7 @@ class Scheduler(Generic[AnyRow]):
         self.slots, self.room, self.graphs, self.model = slots, room, graphs, slots.model
         self.waiting: deque[AnyRow] = deque()
         self.running: dict[AnyRow, Slot] = {}
-        self._budget = room.tokens  # lowered when memory runs out
+        self.budget = room.tokens  # lowered when memory runs out
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -75,8 +75,8 @@ class Scheduler(Generic[AnyRow]):
                 rows[0].fail(NoRoomError("This row alone does not fit in the device's memory."))
                 self.abort(rows[0])
                 return rows
-            self._budget = sum(row.size for row in rows) // 2
-            logger.warning("Out of memory: going on with %d tokens at a time.", self._budget)
+            self.budget = sum(row.size for row in rows) // 2
+            logger.warning("Out of memory: going on with %d tokens at a time.", self.budget)
         return []
 
     @torch.inference_mode()
@@ -86,7 +86,7 @@ class Scheduler(Generic[AnyRow]):
         count = tokens = longest = 0
         for row in self._in_turn():
             count, tokens, longest = count + 1, tokens + row.size, max(longest, row.size)
-            is_full = tokens > self._budget or count * longest > MOST_PADDING * self._budget
+            is_full = tokens > self.budget or count * longest > MOST_PADDING * self.budget
             if count > self.room.rows or (count > 1 and is_full):
                 break
             if row not in self.running:
