@@ -102,6 +102,24 @@ def test_a_suffix_makes_a_gap(server, engine):
     assert reply.texts != server.complete("ab", suffix="xy", **body).texts
 
 
+def test_rewrite_gives_what_the_engine_gives(server, engine):
+    texts, options = ["a b c d e f", "x y, z", "?"], {"share": 0.5, "seed": 4, "temperature": 1.0}
+    samples = engine.rewrite(texts, {"negative": 9}, **options)
+    reply = server.call("/v1/rewrite", {"input": texts, "model": "tiny:negative=9", **options})
+    assert any(sample.edits for sample in samples)
+    assert [(c["text"], c["edits"]) for c in reply.json["choices"]] == [
+        (sample.text, sample.edits) for sample in samples
+    ]
+    for body, words in (
+        ({"input": "a b"}, "needs steer"),
+        ({"input": [], "steer": "sports"}, "input is []"),
+        ({"input": "a " * 55, "steer": "sports"}, "context is 100"),
+        ({"input": "a b", "steer": "sports", "stream": True}, "Unknown field 'stream'"),
+    ):
+        reply = server.call("/v1/rewrite", body)
+        assert reply.status == 400 and words in reply.json["error"]["message"]
+
+
 def test_a_mask_in_a_prompt_is_text_unless_gaps_are_asked_for(server, engine):
     prompt, body = "a[MASK*3]b[MASK*2]c", {"seed": 2, "ban_eos": True}
     plain = engine.generate(prompt, gaps=False, length=4, **body)
@@ -187,7 +205,7 @@ def test_a_default_can_be_turned_off(server, engine, off):
         ({"max_tokens": 97, "suffix": "b"}, None, "context is 100"),
         ({"prompt": "a" * 98}, None, "context is 100"),
         ({"max_tokens": 10**5}, None, "limit of 128"),
-        ({"steps": 101}, None, "steps may be 100"),
+        ({"steps": 101}, None, "100 steps at most"),
         ({"threshold": 0.5, "factor": 1}, None, "give one"),
         ({"suffix": "b", "chat": True}, None, "chat must be off"),
     ],
@@ -277,7 +295,7 @@ def test_a_request_wins_over_the_flags_of_the_launch(engine):
             wanted = completions(engine.generate("a", seed=0, steer="sports", **keywords | body))
             assert server.complete(model="a:b:sports", seed=0, **body).texts == wanted
         assert server.complete(model="tiny").status == 404
-        assert "guidance doubles" in server.complete(guidance=1, max_tokens=20).text
+        assert "runs 30 at once" in server.complete(guidance=1, max_tokens=20).text
 
 
 def test_a_launch_that_could_not_serve_is_refused(engine, tiny):

@@ -54,3 +54,28 @@ def test_completions_from_launch_to_sigterm(tiny_with_tokenizer, tmp_path):
         assert sum(len(chunk.choices[0].text) for chunk in stream) == 400
         assert "secret" not in "".join(server.process.communicate())
         assert server.process.returncode == 0
+
+
+@pytest.mark.network
+def test_chat_with_smollm2():
+    def chat(question, **options):
+        messages = [{"role": "user", "content": question}]
+        body = {"model": "causal", "messages": messages, "temperature": 0} | options
+        reply = client.chat.completions.create(**body)
+        openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
+        [choice], streamed = reply.choices, {"stream_options": {"include_usage": True}}
+        *chunks, last = client.chat.completions.create(**body, **streamed, stream=True)
+        pieces = [chunk.choices[0] for chunk in chunks]
+        openai.types.chat.ChatCompletionChunk.model_validate(chunks[0].to_dict())
+        assert pieces[0].delta.role == choice.message.role == "assistant"
+        assert "".join(piece.delta.content for piece in pieces) == choice.message.content
+        assert (pieces[-1].finish_reason, last.usage) == (choice.finish_reason, reply.usage)
+        return choice.message.content, choice.finish_reason, reply.usage.completion_tokens
+
+    with in_process("--model", "causal", "--device", "cpu") as server:
+        client, france = server.official(), "What is the capital of France?"
+        assert chat(france) == ("The capital of France is Paris.", "stop", 7)
+        assert chat(france, stop="of France is") == ("The capital ", "stop", 5)
+        assert chat(france, max_completion_tokens=3) == ("The capital of", "length", 3)
+        # Each face takes two tokens.
+        assert chat("Repeat this: 🙂🙂🙂") == ("🙂🙂", "stop", 4)

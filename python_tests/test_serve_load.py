@@ -10,6 +10,7 @@ from test_cli import run
 from dlmengine import Engine
 from dlmengine.engine.following import Follower
 from dlmengine.runtime import Scheduler, slots
+from dlmengine.samplers.confidence import Confidence
 from dlmengine.serve import guard
 from dlmengine.serve.access import Access, bound
 
@@ -120,7 +121,9 @@ def raising_for(length, function, size):
     return broken
 
 
-@pytest.mark.parametrize("fault", ["overflow", "no room", "in a pass", "in the text"])
+@pytest.mark.parametrize(
+    "fault", ["overflow", "no room", "in a pass", "in the sampler", "in the text"]
+)
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_a_request_that_fails_takes_no_batchmate_with_it(
     gated, engine, monkeypatch, caplog, fault, is_streamed
@@ -143,6 +146,10 @@ def test_a_request_that_fails_takes_no_batchmate_with_it(
     elif fault == "in a pass":
         sizes = lambda scheduler, rows: [len(row.policy.masks) for row in rows]  # noqa: E731
         monkeypatch.setattr(Scheduler, "features", raising_for(17, Scheduler.features, sizes))
+    elif fault == "in the sampler":
+        sizes = lambda policy, *_: [len(policy.masks)]  # noqa: E731
+        monkeypatch.setattr(Confidence, "_count", raising_for(17, Confidence._count, sizes))
+        bad |= {"threshold": 0.5}
     else:
         sizes = lambda follower: [len(follower.row.policy.masks)]  # noqa: E731
         monkeypatch.setattr(Follower, "look", raising_for(17, Follower.look, sizes))
@@ -157,6 +164,21 @@ def test_a_request_that_fails_takes_no_batchmate_with_it(
     assert words in (failed.events[-1] if is_streamed else failed.json)["error"]["message"]
     assert ("a fault" in caplog.text) == (status == 500) and "secret" not in caplog.text
     assert server.call("/health").status == 200
+
+
+def test_the_batch_grows_again_after_a_shortage_of_memory(gated, monkeypatch):
+    (server, gate), features = gated, Scheduler.features
+
+    def short(scheduler, rows):
+        if len(rows) > 2:
+            raise MemoryError
+        return features(scheduler, rows)
+
+    gate.open()
+    for function, largest in ((short, 2), (features, 4)):
+        monkeypatch.setattr(Scheduler, "features", function)
+        assert len(server.complete(n=4, max_tokens=1).texts) == 4
+        assert len(gate.passes[-1]) == largest
 
 
 def test_only_a_model_that_no_longer_runs_is_unhealthy(engine, monkeypatch):

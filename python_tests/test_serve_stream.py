@@ -1,6 +1,7 @@
 """A stream's pieces join to the plain answer, whatever the passes cut in two."""
 
 import pytest
+from block_support import RECIPES, SMALL, whole_checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
 from serve_support import in_thread
@@ -54,6 +55,25 @@ def test_text_only_grows_under_every_sampler(tiny_engine, family, keywords):
     texts = [now.text for _, now in each_pass(tiny_engine(family), "ab", **keywords)]
     assert texts[-1] == sample.completion
     assert all(sample.completion.startswith(text) for text in texts)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_text_only_grows_on_the_models_that_write_in_blocks(tmp_path, recipe):
+    engine = Engine.load(whole_checkpoint(recipe, tmp_path / "model"), device="cpu")
+    keywords = SMALL[recipe] | {"length": 10, "ban_eos": True, "chat": False}
+    [sample] = engine.generate("abc", seed=0, **keywords)
+    seen = [now for _, now in each_pass(engine, "abc", **keywords)]
+    assert seen[-1].text == sample.completion and len({now.text for now in seen}) > 1
+    assert all(sample.completion.startswith(now.text) for now in seen)
+    assert "mask" not in {kind for kind, _ in seen[-1].canvas}
+
+
+def test_what_such_a_model_cannot_do_is_refused(tmp_path):
+    engine = Engine.load(whole_checkpoint("diffusiongemma", tmp_path / "model"), device="cpu")
+    with in_thread(engine, context=60) as server:
+        assert "cannot lead up to a suffix" in server.complete(suffix="b").text
+        assert "60 steps at most" in server.complete(max_tokens=9, block=1, steps=9).text
+        assert server.call("/v1/rewrite", {"input": "a"}).status == 400
 
 
 def test_half_a_character_and_the_start_of_a_stop_are_held_back(engine):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from dlmengine.cli import options
+from dlmengine.cli.jobs import cap_kernel_caches
 from dlmengine.cli.sampling import with_sampling_flags
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_LENGTH, whole_number
 from dlmengine.serve.access import KEY_VARIABLE, Access, bound
@@ -59,6 +60,8 @@ def serve(
     for flag, tokens in (("--context", context), ("--batch-tokens", batch_tokens)):
         if tokens is not None:
             whole_number(flag, tokens, 1, 16 * MAX_LENGTH)
+
+    cap_kernel_caches()
 
     # A model can take minutes to load, so all that can be refused without it comes first.
     with bound(host, port) as listener:

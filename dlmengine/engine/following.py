@@ -33,7 +33,7 @@ class Follower:
         self.row, self.progress = row, Progress()
         self._shows_canvas, self._seen, self._settled = shows_canvas, np.array(row.task.ids), 0
         # `settled_text` is of the last stretch alone, so several gaps are told at the end.
-        is_one_stretch = bool((np.diff(row.policy.masks) == 1).all())
+        is_one_stretch = bool((np.diff(np.flatnonzero(row.policy.generated)) == 1).all())
         self._appends = is_streamed and is_one_stretch
 
     @property
@@ -43,8 +43,8 @@ class Follower:
     @property
     def completion_tokens(self) -> int:
         """Once it is done. End tokens, which fill what is left of the canvas, do not count."""
-        policy = self.row.policy
-        return int(np.isin(policy.canvas[policy.generated], policy.spec.end_ids, invert=True).sum())
+        sample, ends = self.progress.sample, self.row.codec.spec.end_ids
+        return sum(token not in ends for token in sample.tokens) if sample else 0
 
     def look(self) -> bool:
         """Bring `progress` up to date after a pass, and say whether it changed."""

@@ -9,6 +9,7 @@ from dlmengine.engine.core import Core
 from dlmengine.engine.following import Follower
 from dlmengine.engine.generation import Generation
 from dlmengine.engine.requests import Prompt, Request
+from dlmengine.engine.rewrite import rewriting
 from dlmengine.engine.tasks import Call, Task
 from dlmengine.engine.worker import Worker, write_one_token
 from dlmengine.errors import Error, InputError, LoadError
@@ -105,7 +106,11 @@ class Service:
             call = self._call(ask, self._unless_asked(ask, prompt, suffix))
             request = self._gap(call, prompt, suffix) if suffix else Request(prompt)
             tasks += [self._task(call, request, len(tasks) + k) for k in range(n)]
-        return [self.core.start(task) for task in tasks]
+        return [self._started(task) for task in tasks]
+
+    def rewrites(self, texts: Sequence[str], ask: Ask, share: float) -> list[Generation]:
+        call = rewriting(self.core, ask.steer, share, ask.seed, None, ask.keywords)
+        return [self._started(call.task(Request(text), i)) for i, text in enumerate(texts)]
 
     def conversation(self, turns: list[dict[str, str]], ask: Ask) -> Prompt:
         """With `chat` off, the turns' text is continued, so chat clients can use any model."""
@@ -127,12 +132,14 @@ class Service:
             defaults = {name: v for name, v in defaults.items() if name not in REVEAL_RULES}
         keywords = {**fallbacks, **defaults, **ask.keywords}
         call = self.core.call(ask.steer, ask.schedule, ask.seed, None, keywords)
-        most_steps = max(self.context, self.sampling.steps or 0)
-        if (call.sampling.steps or 0) > most_steps:
-            raise InputError(f"steps may be {most_steps} at most on this server.")
+        self._check_steps(call.sampling.steps or 0)
         return call
 
-    def _check_size(self, task: Task) -> None:
+    def _check_steps(self, steps: int) -> None:
+        if steps > (most := max(self.context, self.sampling.steps or 0)):
+            raise InputError(f"A text may take {most} steps at most on this server, not {steps}.")
+
+    def _started(self, task: Task) -> Generation:
         if len(task.ids) > self.context:
             raise InputError(
                 f"The prompt and its new text have {len(task.ids)} tokens, and this server's "
@@ -140,9 +147,12 @@ class Service:
             )
         if task.size > self.worker.room.tokens:
             raise InputError(
-                f"guidance doubles this text to {task.size} tokens, and this server runs "
-                f"{self.worker.room.tokens} at once."
+                f"With its guidance and whole blocks this text has {task.size} tokens, and this "
+                f"server runs {self.worker.room.tokens} at once."
             )
+        row = self.core.start(task)
+        self._check_steps(row.policy.ticks)  # some samplers take `steps` for each block
+        return row
 
     def _unless_asked(self, ask: Ask, prompt: Prompt, suffix: str | None) -> dict[str, bool]:
         """A prompt is continued as it stands, and a [MASK] in it is the caller's own text."""
@@ -174,7 +184,6 @@ class Service:
         left = self.context - task.given - len(call.codec.closing)
         if len(task.ids) > self.context and left > 0 and "length" not in call.named:
             task = call.task(Request(request.prompt, length=left), index)  # the default shrinks
-        self._check_size(task)
         return task
 
 

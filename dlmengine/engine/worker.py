@@ -57,8 +57,8 @@ class Worker:
             while self._take_orders(scheduler):
                 try:
                     ran: Sequence[Row] = scheduler.step()
-                except Exception:
-                    ran = self._step_apart(scheduler)
+                except Exception as failure:
+                    ran = self._step_apart(scheduler, failure)
                 self.passes += bool(ran)
                 self._count(scheduler)
                 for row in ran:
@@ -67,6 +67,8 @@ class Worker:
     def _take_orders(self, scheduler: Scheduler) -> bool:
         """Sleep while there is nothing to run. False: it is time to stop."""
         while not scheduler or not self._orders.empty():
+            if not scheduler:  # one shortage of memory must not shrink the batch for good
+                scheduler.budget = self.room.tokens
             if (order := self._orders.get()) is None:
                 return False
             order(scheduler)
@@ -94,7 +96,7 @@ class Worker:
         if row.is_done:
             del self._watches[row]
 
-    def _step_apart(self, scheduler: Scheduler) -> list[Row]:
+    def _step_apart(self, scheduler: Scheduler, cause: Exception) -> list[Row]:
         """After a pass has raised: run each row alone, so that only the one to blame fails."""
 
         def run_alone(row: Row) -> None:
@@ -102,7 +104,10 @@ class Worker:
 
         rows = list(scheduler.running)
         for row in rows:
-            self._tried(partial(run_alone, row), row, scheduler)
+            if row.is_done:  # its own sampler raised, and cannot be resumed
+                self._fail(row, cause, scheduler)
+            else:
+                self._tried(partial(run_alone, row), row, scheduler)
         if scheduler.waiting and all(row.error is None for row in rows):
             try:
                 scheduler.admit()

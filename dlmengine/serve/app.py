@@ -19,12 +19,12 @@ from dlmengine.engine.following import Follower
 from dlmengine.engine.service import Ask, Service, Ticket, seed_of
 from dlmengine.errors import Error
 from dlmengine.serve.access import Access
-from dlmengine.serve.bodies import Body, Chat, Completion, Generating
+from dlmengine.serve.bodies import Body, Chat, Completion, Generating, Rewrite, Steered
 from dlmengine.serve.catalog import Catalog
 from dlmengine.serve.guard import Guard
 from dlmengine.serve.metrics import Metrics
 from dlmengine.serve.refusals import HANDLED, Refusal, as_refusal, refuse
-from dlmengine.serve.replies import DONE, ChatReply, CompletionReply, event
+from dlmengine.serve.replies import DONE, ChatReply, CompletionReply, RewriteReply, event
 from dlmengine.steering.spelling import schedule_field, steer_field
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -56,6 +56,17 @@ class Routes:
         prompt = self.service.conversation([message.turn for message in body.messages], ask)
         return await self._answer(ChatReply, body, ask, held, [prompt])
 
+    async def rewrite(self, body: Rewrite, held: Held) -> Response:
+        """Change a few of a text's words, so that it leans toward `steer`."""
+        texts = [body.input] if isinstance(body.input, str) else body.input
+        keywords, name = {"temperature": body.temperature}, body.model or self.catalog.name
+        ask = Ask(self._steer(body), "uniform", seed_of(body.seed), keywords)
+        ticket = self._ticket(held, len(texts))
+        rows = await asyncio.to_thread(self.service.rewrites, texts, ask, body.share)
+        followers = [Follower(row, is_streamed=False) for row in rows]
+        reply = RewriteReply(name, ask.seed, followers, 1, [""] * len(rows))
+        return await self._whole(ticket, reply)
+
     async def models(self) -> dict[str, Any]:
         """The model, and one more for each pole."""
         return {"object": "list", "data": self.catalog.cards()}
@@ -79,12 +90,19 @@ class Routes:
         if not self.service.worker.is_well:
             raise Refusal(503, "The model no longer runs. See the server's log, and restart it.")
 
-    def _ask(self, body: Body) -> Ask:
+    def _ticket(self, held: ExitStack, choices: int) -> Ticket:
         self._check_health()
+        return held.enter_context(self.service.ticket(choices))
+
+    def _steer(self, body: Steered) -> dict[str, float | None]:
         named, given = self.catalog.steering(body.model), steer_field(body.steer)
         for pole in named.keys() & given.keys():
             raise Refusal(400, f"Both model and steer name the pole {pole!r:.80}.", "steer")
-        return Ask(named | given, schedule_field(body.schedule), seed_of(body.seed), body.keywords)
+        return named | given
+
+    def _ask(self, body: Body) -> Ask:
+        schedule = schedule_field(body.schedule)
+        return Ask(self._steer(body), schedule, seed_of(body.seed), body.keywords)
 
     async def _answer(
         self,
@@ -97,7 +115,7 @@ class Routes:
         echo: bool = False,
     ) -> Response:
         options, service = body.stream_options, self.service
-        ticket = held.enter_context(service.ticket(len(prompts) * body.n))
+        ticket = self._ticket(held, len(prompts) * body.n)
         # A long prompt takes a while to tokenize, and /health must not wait for it.
         rows = await asyncio.to_thread(service.rows, prompts, body.n, ask, suffix)
         shows_canvas = body.stream and options.include_canvas
@@ -107,7 +125,10 @@ class Routes:
         if body.stream:
             events = self._events(ticket, reply, options.include_usage)
             return StreamingResponse(events, headers=UNBUFFERED, media_type="text/event-stream")
-        await ticket.finish(followers)
+        return await self._whole(ticket, reply)
+
+    async def _whole(self, ticket: Ticket, reply: CompletionReply) -> Response:
+        await ticket.finish(reply.followers)
         whole = reply.whole()
         self.counts.count(whole["usage"])
         return JSONResponse(whole)
@@ -142,6 +163,7 @@ def make_app(service: Service, access: Access, name: str | None = None) -> ASGIA
     app = FastAPI(title="dlmengine", version=__version__, docs_url=None, redoc_url=None)
     app.post("/v1/completions")(routes.completions)
     app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/rewrite")(routes.rewrite)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{model:path}")(routes.model)
     app.get("/health")(routes.health)

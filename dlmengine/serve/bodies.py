@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from dlmengine.engine.rewrite import SHARE, TEMPERATURE
 from dlmengine.errors import unknown
 from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED
 from dlmengine.sampling import FAST_HELP, Sampling
@@ -103,7 +104,9 @@ def _keyword_fields() -> dict[str, Any]:
 
 
 if TYPE_CHECKING:
-    KeywordFields = Strict
+
+    class KeywordFields(Strict): ...
+
 else:
     KeywordFields = create_model("KeywordFields", __base__=Strict, **_keyword_fields())
 
@@ -113,17 +116,28 @@ Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 Weights = Text | Annotated[list[float], Field(max_length=MOST_WEIGHTS)]
 
 
-class Body(KeywordFields):
+class Steered(Strict):
     model: Text | None = Field(None, description="NAME, or NAME:sports=2,formal to steer.")
     steer: Annotated[
         Text | list[Text] | dict[Text, float | None] | None,
         _one_of('"sports=2,formal", a list of poles, or {pole: strength}'),
     ] = None
+    seed: int | None = Field(None, ge=-MAX_SEED - 1, le=MAX_SEED)
+
+
+class Rewrite(Steered):
+    input: Annotated[
+        Text | Annotated[list[Text], Field(min_length=1)], _one_of("a text, or a list of texts")
+    ]
+    share: float = Field(SHARE, gt=0, le=1, description="Of the words, the most that may change.")
+    temperature: float = Field(TEMPERATURE, ge=0)
+
+
+class Body(Steered, KeywordFields):
     schedule: Annotated[
         Weights | dict[Text, Weights],
         _one_of(f"a name, a list of at most {MOST_WEIGHTS} weights, or {{pole: either}}"),
     ] = "uniform"
-    seed: int | None = Field(None, ge=-MAX_SEED - 1, le=MAX_SEED)
     stop: Annotated[Text | list[Text], _one_of("a string or a list of strings")] = ""
     fast: bool = Field(False, description=FAST_HELP)
 

@@ -44,7 +44,7 @@ class Catalog:
             {"name": name, "poles": [_pole(pole) for pole in attribute.poles]}
             for name, attribute in (core.pack.attributes if core.pack else {}).items()
         ]
-        more = {"attributes": attributes, "fills_gaps": core.model.spec.has_mask}
+        more = {"attributes": attributes, "fills_gaps": core.model.spec.fills_gaps}
         first = self._card(self.name) | more | {"defaults": sampling.model_dump()}
         spelled = [pole for pole in self._poles if not set(pole) & set("=,;")]
         return [first, *(self._card(f"{self.name}:{pole}") for pole in spelled)]

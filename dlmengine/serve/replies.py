@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dlmengine.engine.following import Follower, Progress
+from dlmengine.engine.rewrite import Rewritten
 
 DONE = "data: [DONE]\n\n"
 
@@ -74,6 +75,18 @@ class ChatReply(CompletionReply):
 
     def piece(self, text: str, is_first: bool) -> dict[str, Any]:
         return {"delta": ({"role": "assistant"} if is_first else {}) | {"content": text}}
+
+
+class RewriteReply(CompletionReply):
+    prefix, kind = "rewrite", "rewrite"
+
+    def whole(self) -> dict[str, Any]:
+        whole = super().whole()
+        for choice, follower in zip(whole["choices"], self.followers, strict=True):
+            sample = follower.progress.sample
+            assert isinstance(sample, Rewritten)
+            choice.update(text=sample.text, edits=sample.edits)
+        return whole
 
 
 def _choice(index: int, now: Progress) -> dict[str, Any]:
