@@ -1,0 +1,67 @@
+"""Weights in 8 and 4 bits on the CPU: the product alone, and the default model."""
+
+from functools import partial
+
+import pytest
+import torch
+from turns import edits_in_turn, random_states, step_by_step, whole_runs
+
+from dlmengine.latency.share import op_share
+from dlmengine.latency.subject import load_subject
+from dlmengine.latency.workload import Workload
+from dlmengine.layers.linear import Linear
+from dlmengine.layers.packed import GROUP, Arena, Packed
+from dlmengine.layers.product import WIDTHS, kernel_product
+from dlmengine.steering.op import extension
+
+CPU = torch.device("cpu")
+
+
+def torchs_own(matrix):
+    """Its products that leave the inputs in bfloat16, which torchao's weight-only formats call.
+    The codes are arbitrary, as they change no timing."""
+    rows, columns = matrix.shape
+    codes, aten = torch.randint(16, matrix.shape, dtype=torch.int32), torch.ops.aten
+    eight, scales = codes.to(torch.int8), torch.ones(rows).bfloat16()
+    four = aten._convert_weight_to_int4pack_for_cpu(codes, 1)
+    groups = torch.ones(columns // GROUP, rows, 2).bfloat16()
+    return {
+        "torch int8": lambda x: aten._weight_int8pack_mm(x[0].bfloat16(), eight, scales),
+        "torch int4": lambda x: aten._weight_int4pack_mm_for_cpu(
+            x[0].bfloat16(), four, GROUP, groups
+        ),
+    }
+
+
+@pytest.mark.parametrize("tokens", [8, 128])
+def test_the_product(case, tokens):
+    rows, columns = case.size((12_288, 4096), (64, 64))
+    matrix = random_states(rows, columns)[0]
+    products = {"oneDNN": Linear(matrix, None, tuned=True)} | torchs_own(matrix)
+    for name, bits in WIDTHS.items():
+        given = {"weight": Packed.of([matrix], bits, CPU, Arena()), "bias": None, "gelu": None}
+        for number, kernel in enumerate(extension.product_kernels()):
+            products[f"{name} {kernel}"] = partial(kernel_product, **given, kernel=number)
+    x = random_states(tokens, columns)
+    case.time(f"{tokens} × {columns} × {rows}", edits_in_turn(products, x), rounds=3)
+    for name in list(products)[1:]:
+        case.ratio("oneDNN", name)
+
+
+def default_model(case, weights):
+    return Workload(load_subject(device="cpu", weights=weights), 1, length=case.size(28, 4))
+
+
+def test_int8_against_float32(case):
+    methods = {w or "float32": default_model(case, w).method("fused") for w in (None, "int8")}
+    case.time("the default model, batch 1, steered", whole_runs(methods), rounds=12)
+    case.figure("int8", case.size(28, 4) / case.median("int8"), " tokens/s")
+    case.ratio("float32", "int8", at_least=2)
+
+
+def test_steering_in_int8(case):
+    work = default_model(case, "int8")
+    methods = {name: work.method(name) for name in ("unsteered", "fused")}
+    case.time("the default model, batch 1", step_by_step(methods), rounds=24)
+    case.ratio("fused", "unsteered", at_most=1.02)
+    case.figure("op's share", 100 * op_share(work).share, "%")
