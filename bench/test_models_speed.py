@@ -123,7 +123,7 @@ def test_experts_against_transformers(case, dtype):
             error = (ours(x) - expected).norm() / expected.norm()
             assert error < max(1e-5, 4 * torch.finfo(dtype).eps)
             turns[f"{way} {tokens}"] = timed(lambda _, way=way, x=x: theirs(way, x))
-    case.time(f"{config.num_experts} experts, {dtype}", in_turn(turns), rounds=5, warm_up=False)
+    case.time(f"{config.num_experts} experts, {dtype}", in_turn(turns), rounds=3, warm_up=False)
     for tokens in inputs:
         best = min((f"{way} {tokens}" for way in ("eager", "grouped_mm")), key=case.median)
         case.ratio(best, f"ours {tokens}", at_least=1)

@@ -113,6 +113,20 @@ def test_padding_and_pieces_of_queries_change_nothing(engine_of, recipe, monkeyp
     assert padded.isfinite().all()
 
 
+@pytest.mark.parametrize("recipe", ["sdar", "diffusiongemma", "causal"])
+def test_a_long_prompt_does_not_pad_its_batchmates_attention(engine_of, recipe, monkeypatch):
+    engine, scores, attend = engine_of(recipe), [], attention.attend
+    rows = [Request(prompt, STEER, seed=0, length=3) for prompt in ([5], (LONG * 13)[:240], [6, 7])]
+    expected = [engine.generate(row, **SMALL[recipe])[0] for row in rows]
+
+    def counted(q, k, *rest):
+        scores.append(len(q) * q.shape[2] * k.shape[2])
+        return attend(q, k, *rest)
+
+    monkeypatch.setattr(attention, "attend", counted)
+    assert engine.generate(rows, **SMALL[recipe]) == expected and max(scores) < 250**2
+
+
 @pytest.mark.parametrize("recipe", ["llada2", "sdar", "qwen3-bd3lm"])
 def test_gaps_are_filled_and_an_end_token_in_the_prompt_stops_nothing(engine_of, recipe):
     engine, prompt = engine_of(recipe), [5, MASK, 91, *LONG[:6], MASK, MASK, 7]

@@ -50,20 +50,27 @@ class Attention(nn.Module):
                 q = rotate(q, queries.pick(context.rotation))
         k, v = self._keys_and_values(k, v, context.run)
         if queries.reach is None:
-            mixed = grouped_attention(queries.spread(q), k, v, queries.sees, self.scale)
-        else:
-            mixed = self._within_reach(queries.spread(q), k, v, queries)
-        return queries.pack(mixed)
+            return queries.pack(
+                grouped_attention(queries.spread(q), k, v, queries.sees, self.scale)
+            )
+        if queries.lanes is None:
+            return queries.pack(self._within_reach(queries.spread(q), k, v, queries))
+        parts, counts = [], [count for count, _ in queries.lanes]
+        for b, (own, (count, keys)) in enumerate(
+            zip(q.split(counts, 1), queries.lanes, strict=True)
+        ):
+            anchor = None if queries.anchor is None else queries.anchor[b, None, :count]
+            lane = queries._replace(reach=queries.reach[b, None, :count], anchor=anchor)
+            parts.append(self._within_reach(own, k[b, None, :keys], v[b, None, :keys], lane))
+        return torch.cat(parts, 1)
 
     def _within_reach(self, q: Tensor, k: Tensor, v: Tensor, queries: Tokens) -> Tensor:
         """Each query has its own mask, so shared keys are repeated rather than the masks."""
         assert queries.reach is not None
         keys, shared = torch.arange(k.shape[1], device=k.device), self.heads // self.key_heads
-        q, k, v = (
-            t.transpose(1, 2) for t in (q, *(t.repeat_interleave(shared, 2) for t in (k, v)))
-        )
+        k, v = (t.repeat_interleave(shared, 2).transpose(1, 2) for t in (k, v))
         parts = []
-        for first in range(0, q.shape[2], QUERIES_AT_ONCE):
+        for first in range(0, q.shape[1], QUERIES_AT_ONCE):
             some = slice(first, first + QUERIES_AT_ONCE)
             sees = keys < queries.reach[:, None, some, None]
             if self.window is not None:
@@ -71,7 +78,7 @@ class Attention(nn.Module):
                 sees &= keys > queries.anchor[:, None, some, None] - self.window
             if queries.sees is not None:
                 sees &= queries.sees
-            parts.append(attend(q[:, :, some], k, v, sees, self.scale).transpose(1, 2))
+            parts.append(attend(q[:, some].transpose(1, 2), k, v, sees, self.scale).transpose(1, 2))
         return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).flatten(2)
 
     def _keys_and_values(self, k: Tensor, v: Tensor, run: Pass) -> tuple[Tensor, Tensor]:

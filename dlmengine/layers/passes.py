@@ -36,6 +36,8 @@ class Tokens(NamedTuple):
     reach: Tensor | None = None  # [B, L]: how many of its lane's keys each one sees; None is all
     anchor: Tensor | None = None  # [B, L]: the first key of each one's own block
     is_canvas: Tensor | None = None  # shaped as the states are; false where they are read causally
+    # Each lane's queries and keys, given where they are so uneven that lanes attend one by one.
+    lanes: Sequence[Sequence[int]] | None = None
 
     def pick(self, x: Tensor) -> Tensor:
         """These tokens' share of values that cover all of the pass's tokens."""

@@ -16,6 +16,8 @@ from dlmengine.runtime.slots import SPARE_PLACE, UNSTEERED, Slot, Slots
 
 Arrays = dict[str, np.ndarray]
 
+SCORES_A_CALL = 1 << 15  # about what one more call of attention costs
+
 
 class Shape(NamedTuple):
     """The sizes of a pass. The three after `lanes` are each the longest lane's."""
@@ -86,6 +88,10 @@ def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = F
     arrays["wanted.among"] = wanted.laid(shown.sources[wanted.lane, wanted.at - shown.at[:, :1]])
     if shape.has_reach:
         arrays |= _attention_by_blocks(lanes, shape, spec, shown, wanted)
+        sizes = np.array([(len(lane.window), len(lane.ids)) for lane in lanes])
+        padding = shape.lanes * shape.queries * shape.keys - sizes.prod(1).sum()
+        if not is_static and padding > shape.lanes * SCORES_A_CALL:
+            arrays["shown.lanes"] = sizes  # as when a long prompt joins rows that are being written
     elif shape.is_ragged:
         arrays["sees"] = is_key[:, None, None, :]
     if spec.is_timed:
@@ -100,12 +106,17 @@ def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = F
 
 def make_pass(tensors: Mapping[str, Tensor], slots: Slots) -> Pass:
     def tokens(name: str) -> Tokens:
-        places = tensors.get(f"{name}.places")
+        places, lanes = tensors.get(f"{name}.places"), tensors.get(f"{name}.lanes")
         return Tokens(
             tensors[f"{name}.positions"],
             tensors.get("sees"),
             None if places is None else Packing(places, tensors[f"{name}.sources"]),
-            *(tensors.get(f"{name}.{field}") for field in Tokens._fields[3:]),
+            tensors.get(f"{name}.among"),
+            tensors.get(f"{name}.steered"),
+            tensors.get(f"{name}.reach"),
+            tensors.get(f"{name}.anchor"),
+            tensors.get(f"{name}.is_canvas"),
+            None if lanes is None else lanes.tolist(),
         )
 
     cached = None
