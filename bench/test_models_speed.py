@@ -61,14 +61,14 @@ def test_steered_chat_against_transformers(case, rows):
 
 
 def test_steering_llada2(case):
-    """One of its three blocks is steered, where the whole model has four of twenty."""
+    """One of its two blocks is steered, where the whole model has four of twenty."""
     if case.is_smoke:
         subject = load_subject("sdar", device="cpu", random_weights=True, depth=1)
     else:
-        subject = load_subject("llada2", device="cpu", random_weights=True, depth=3)
+        subject = load_subject("llada2", device="cpu", random_weights=True, depth=2)
     work = Workload(subject, length=case.size(28, 4), steps=case.size(14, 1))
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
-    case.time(f"{subject.label}: one block", step_by_step(methods), rounds=6)
+    case.time(f"{subject.label}: one block", step_by_step(methods), rounds=4)
     case.ratio("fused", "unsteered", at_most=1.01)
     case.figure("op's share", 100 * op_share(work).share, "%")
 

@@ -60,7 +60,7 @@ class ModelConfig(Section):
 
     is_encoder_decoder: Literal[False] = False
     add_cross_attention: Literal[False] = False
-    pruned_heads: dict[str, None] | None = Field(None, max_length=0)
+    pruned_heads: dict[str, None] | None = Field(default=None, max_length=0)
 
     def build(self, weights: Weights) -> Backbone:
         raise NotImplementedError
@@ -83,9 +83,9 @@ class GenerationConfig(Section):
 
     eos_token_id: int | list[int] | None = None
     do_sample: bool | None = None
-    temperature: float | None = Field(None, ge=0)
-    top_k: int | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
+    temperature: float | None = Field(default=None, ge=0)
+    top_k: int | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, gt=0, le=1)
 
     def unknown_keys(self) -> Iterator[str]:
         is_off = (self.model_extra or {}).get("repetition_penalty") == 1
@@ -104,10 +104,10 @@ class Rope(Section):
     harmless = names("type")  # the old name of rope_type, where both are saved
 
     rope_type: Literal["default", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
+        default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat | None = None
-    partial_rotary_factor: float | None = Field(None, gt=0, le=1)
+    partial_rotary_factor: float | None = Field(default=None, gt=0, le=1)
     factor: PositiveFloat = 1
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4

@@ -31,7 +31,7 @@ EXPANDED_AT_ONCE = 2**24  # weights of a packed embedding table
 class Rope(Section):
     rope_type: Literal["default", "proportional"]
     rope_theta: PositiveFloat
-    partial_rotary_factor: float = Field(1, gt=0, le=1)
+    partial_rotary_factor: float = Field(default=1, gt=0, le=1)
 
     @model_validator(mode="after")
     def _is_covered(self) -> Self:
@@ -113,8 +113,8 @@ class Text(Section):
 
 
 class Acceptance(Section):
-    kind: Literal["EntropyBoundSamplerConfig"] | None = Field(None, alias="_cls_name")
-    entropy_bound: float | None = Field(None, ge=0)
+    kind: Literal["EntropyBoundSamplerConfig"] | None = Field(default=None, alias="_cls_name")
+    entropy_bound: float | None = Field(default=None, ge=0)
 
 
 class Generation(GenerationConfig):

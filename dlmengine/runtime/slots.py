@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,7 +66,7 @@ class Slots:
         self._places = np.concatenate([slot.places.ravel(), self._places])
 
     def sharing(
-        self, lanes: list[Lane], rows: Mapping[Row, Slot], is_on: bool
+        self, lanes: list[Lane], rows: Mapping[Any, Slot], is_on: bool
     ) -> AbstractContextManager[list[Lane]]:
         """Around a pass of `rows`: their lanes, less the starts that the cache has already."""
         if self.cache is None or self.model.spec.block is None:
