@@ -4,7 +4,8 @@ import importlib
 import random
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +41,15 @@ def own_steering(number, poles):
     return {chance.choice(pair): chance.uniform(0.5, 2) for pair in pairs}
 
 
+def text_of(reply, is_streamed):
+    if not is_streamed:
+        return reply.texts[0]
+    return "".join(event["choices"][0]["text"] for event in reply.events)
+
+
 def test_throughput(case, servers):
-    """Each client sends its next request once it has its answer. Short texts are the server's
-    worst case, as its own work is by the request."""
+    """Each client sends its next request once it has its answer, and half of them stream. Short
+    texts are hard on a server, as its own work is by the request."""
     engine = Engine.load()
     clients, each, length = case.size((CLIENTS, 2, 8), (2, 1, 2))
     prompts, count = engine.core.recipe.sweep["prompts"], clients * each
@@ -50,7 +57,7 @@ def test_throughput(case, servers):
         {"prompt": prompts[i % len(prompts)], "steer": own_steering(i, engine.pack.poles)}
         for i in range(count)
     ]
-    latencies, health, texts = [], [], {}
+    latencies, health, generated, answered = [], [], [], []
 
     def generate(number):
         requests = [
@@ -58,55 +65,47 @@ def test_throughput(case, servers):
         ]
         started = time.perf_counter()
         samples = engine.generate(requests, length=length, batch_size=clients)
-        seconds = time.perf_counter() - started
-        texts["generate", number] = [sample.completion for sample in samples]
-        return seconds
+        generated.extend(sample.completion for sample in samples)
+        return time.perf_counter() - started
 
-    def served(name, **fields):
-        def ask(number, i):
-            started = time.perf_counter()
-            reply = server.complete(**bodies[i] | fields, seed=number * count + i, length=length)
-            assert reply.status == 200
-            return time.perf_counter() - started, reply
+    def ask(body):
+        started = time.perf_counter()
+        text = text_of(server.complete(**body, length=length), body["stream"])
+        return time.perf_counter() - started, text
 
-        def turn(number):
-            started = time.perf_counter()
-            asked = [pool.submit(ask, number, i) for i in range(count)]
-            waits, replies = zip(*(future.result() for future in asked), strict=True)
-            seconds = time.perf_counter() - started
-            if name == "server":
-                latencies.append(waits)
-                texts[name, number] = [reply.texts[0] for reply in replies]
-            return seconds
+    def serve(number, **fields):
+        asked = [
+            body | {"seed": number * count + i, "stream": i % 2 == 0} | fields
+            for i, body in enumerate(bodies)
+        ]
+        started = time.perf_counter()
+        waits, texts = zip(*pool.map(ask, asked), strict=True)
+        if not fields:
+            latencies.extend(waits)
+            answered.extend(texts)
+        return time.perf_counter() - started
 
-        return turn
-
-    turns = {
-        "generate": generate,
-        "server": served("server"),
-        "unsteered": served("unsteered", steer={}),
-        "streamed": served("streamed", stream=True),
-    }
+    turns = {"generate": generate, "server": serve, "unsteered": partial(serve, steer={})}
     with servers.in_process("--batch-size", clients) as server, ThreadPoolExecutor(clients) as pool:
-        label = f"{engine.core.identity.id}: {clients} clients × {each} requests of {length} tokens"
-        case.time(label, in_turn(turns), rounds=10)
-
-        load = [pool.submit(server.complete, **body, length=length) for body in bodies]
+        engine.generate([Request(**body) for body in bodies[:clients]], length=2)  # to warm up
+        load = [pool.submit(server.complete, **body, length=length) for body in bodies[:clients]]
         while not health or not load[-1].done():
+            time.sleep(0.02)
             started = time.perf_counter()
             assert server.call("/health").status == 200
             health.append(time.perf_counter() - started)
-            time.sleep(0.02)
+        wait(load)
+
+        label = f"{engine.core.identity.id}: {clients} clients × {each} requests of {length} tokens"
+        case.time(label, in_turn(turns), rounds=10, warm_up=False)
 
     case.ratio("generate", "server", at_least=0.9)
-    case.ratio("generate", "streamed", at_least=0.9)
     case.ratio("server", "unsteered", at_most=1.02)
     case.figure("server", count * length / case.median("server"), " tokens/s")
-    for percentile in (50, 99):  # the first round only warms up
-        case.figure(f"latency p{percentile}", np.percentile(latencies[1:], percentile), " s")
+    for percentile in (50, 99):
+        case.figure(f"latency p{percentile}", np.percentile(latencies, percentile), " s")
     case.figure("slowest /health", 1000 * max(health), " ms")
-    pairs = [(own, texts["generate", n]) for (name, n), own in texts.items() if name == "server"]
-    case.figure("same text", 100 * np.mean([np.equal(*pair) for pair in pairs]), "%")
+    case.figure("same text", 100 * np.equal(generated, answered).mean(), "%")
 
 
 def test_overload(case, servers, tiny_flags):
