@@ -1,23 +1,34 @@
-"""The shipped pack on the real model: each pole moves the text its own way."""
+"""The shipped packs on the real model: each pole moves the text its own way."""
 
 from statistics import mean
 
 import pytest
+import torch
+from support import POLES
 
-from dlmengine import Request
-from dlmengine.judges.models import Panel
-
-pytestmark = [pytest.mark.network, pytest.mark.slow]
+from dlmengine import Pack, Request
+from dlmengine.judges.jury import Jury
 
 
-@pytest.mark.parametrize("attribute", ["sentiment", "topic", "style"])
-def test_each_pole_is_judged_as_itself_and_not_as_its_opposite(default_engine, attribute):
-    pack = default_engine.pack
-    poles = [pole.name for pole in pack.attributes[attribute].poles]
+@pytest.mark.network
+@pytest.mark.slow
+@pytest.mark.parametrize("poles", POLES.values(), ids=POLES)
+@pytest.mark.parametrize("name", [None, "roberta-blend"])
+def test_each_pole_is_judged_as_itself_and_not_as_its_opposite(default_engine, name, poles):
+    pack = Pack.load(name) if name else default_engine.pack
     prompts = ["I think this is", "The experience was", "It was", "Today"]
     requests = [Request(p, pole, seed=i) for pole in poles for i, p in enumerate(prompts)]
-    texts = [sample.text for sample in default_engine.generate(requests, length=12, fast=True)]
-    found = Panel(pack.attributes, default_engine.device).judges[attribute](texts)
-    own, other = slice(len(prompts)), slice(len(prompts), None)
-    for pole, (steered, opposite) in zip(poles, [(own, other), (other, own)], strict=True):
-        assert mean(found[pole][steered]) > mean(found[pole][opposite]) + 0.25, pole
+    samples = default_engine.generate(requests, pack=pack, length=12, cache="dual")
+    jury = Jury(pack, None, torch.device("cpu"))
+    jury.seat(poles)
+    scores = jury([sample.text for sample in samples], [poles] * len(samples))
+    halves = scores[: len(prompts)], scores[len(prompts) :]
+    for pole, (own, opposite) in zip(poles, (halves, halves[::-1]), strict=True):
+        assert mean(s[pole] for s in own) > mean(s[pole] for s in opposite) + 0.25, pole
+
+
+def test_a_file_comes_before_the_shipped_pack_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert Pack.load("roberta-blend").poles == [pole for pair in POLES.values() for pole in pair]
+    Pack.from_vectors({"mine": {0: [1.0, 0.0]}}).save("roberta-blend")
+    assert Pack.load("roberta-blend").poles == ["mine"]

@@ -34,6 +34,11 @@ __all__ = ["BASELINES", "FILE_NAME", "Pack"]
 
 FILE_NAME = "pack.safetensors"
 
+_PACKAGE = Path(__file__).parent.parent
+# Inside the package once installed, and beside it in a clone.
+MODELS = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
+SHIPPED = {"roberta-blend": MODELS / "roberta" / "blend.safetensors"}  # besides each model's own
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pack:
@@ -67,10 +72,12 @@ class Pack:
 
     @classmethod
     def load(cls, source: PathLike) -> "Pack":
-        """Open a file, a run folder, or "owner/repo" or "owner/repo/path" on the hub."""
+        """Open a file, a run folder, "roberta-blend", or "owner/repo[/path]" on the hub."""
         path = Path(source).expanduser()
         if path.is_dir():
             path /= FILE_NAME
+        elif not path.exists() and source in SHIPPED:
+            path = SHIPPED[str(source)]
         elif not path.exists():
             repo, inside = split_hub_path(source, "pack")
             if repo.endswith(".safetensors"):
