@@ -10,13 +10,13 @@ from torch import Tensor
 
 from dlmengine.engine.core import Core
 from dlmengine.engine.learn_neutral import NEUTRAL
-from dlmengine.engine.learn_texts import noised, tokenized
+from dlmengine.engine.learn_texts import neutral, noised
 from dlmengine.engine.requests import Request
 from dlmengine.judges.text import distinct_bigrams
 from dlmengine.layers.passes import Tokens
+from dlmengine.progress import progress
 from dlmengine.steering import Pack, Steering
 
-WANTED_KL = 0.7  # nats, at a hidden token of a neutral sentence
 SENTENCES, HIDDEN = 12, 0.4
 MOST_SEARCHES, TOLERANCE, LONGEST_STRIDE = 8, 0.05, 4.0
 
@@ -32,11 +32,11 @@ class Strength(NamedTuple):
 
 
 def choose_strength(core: Core, pack: Pack) -> Strength:
-    """The strength that causes the wanted KL, less whatever it takes to stop the text looping."""
+    """The strength that causes the recipe's KL, less whatever it takes to stop the text looping."""
     kl_at = _kl_meter(core, pack)
-    factor = 1 / len(pack.layers)
+    factor = 3 / len(pack.layers)
     for _ in range(MOST_SEARCHES):
-        ratio = WANTED_KL / max(kl_at(factor), 1e-12)
+        ratio = core.recipe.learned_kl / max(kl_at(factor), 1e-12)
         if abs(math.log(ratio)) < TOLERANCE:
             break
         # KL grows with the square of a small edit, and somewhat faster after that.
@@ -56,7 +56,7 @@ def choose_strength(core: Core, pack: Pack) -> Strength:
 def _kl_meter(core: Core, pack: Pack) -> Callable[[float], float]:
     """The mean KL of the steered predictions from the plain ones, by strength."""
     model, steering = core.model, Steering(pack).to(core.model.device)
-    batches = list(noised(core, tokenized(core, NEUTRAL[:SENTENCES]), [HIDDEN]))
+    batches = list(noised(core, neutral(core)[:SENTENCES], [HIDDEN]))
 
     def edit(x: Tensor, layer: int, tokens: Tokens) -> None:
         steering(x, layer)
@@ -85,8 +85,12 @@ def _distinct(core: Core, pack: Pack, strength: float) -> float:
     call = core.call({pack.poles[0]: strength}, seed=0, pack=pack, keywords={"length": LENGTH})
     prompts = [t if call.sampling.chat else " ".join(t.split()[:2]) for t in NEUTRAL[-SAMPLES:]]
     tasks = [call.task(Request(prompt), i) for i, prompt in enumerate(prompts)]
-    scores = []
-    for row in core.finished(pack, tasks):
-        row.check()
-        scores.append(distinct_bigrams(row.sample().completion or ""))
+    rows, scores = list(map(core.start, tasks)), list[float]()
+    passes = sum(row.policy.expected_passes for row in rows)
+    with progress("Checking for repetition", passes, "passes") as advance:
+        for ran in core.passes(pack, rows, core.room_for(tasks)):
+            advance(len(ran))
+            for row in ran:
+                row.check()
+            scores += [distinct_bigrams(r.sample().completion or "") for r in ran if r.is_done]
     return fmean(scores)

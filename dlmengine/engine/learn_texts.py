@@ -1,5 +1,6 @@
 """The sentences that `learn` reads: checked, and shown to the model partly hidden."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from dlmengine.backbones.base import noise_level
 from dlmengine.batching import like_lengths
 from dlmengine.engine.core import Core
+from dlmengine.engine.learn_neutral import NEUTRAL
 from dlmengine.errors import InputError
 from dlmengine.layers.passes import Pass
 from dlmengine.limits import MAX_EXAMPLES
@@ -26,6 +28,8 @@ class Noised(NamedTuple):
 
 def sentences(name: str, given: Any) -> list[str]:
     """The different texts that are not blank. One string is a sentence a line, as a file is."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
+        raise InputError(f"{name} takes the sentences, not their file: give open({str(given)!r}).")
     given = given.splitlines() if isinstance(given, str) else given
     if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping):
         raise InputError(f"{name} must be a list of sentences, not {given!r:.80}.")
@@ -55,6 +59,11 @@ def tokenized(core: Core, texts: Sequence[str]) -> list[Tensor]:
             ids = codec.plain_ids("\n")[:1] + ids
         rows.append(torch.tensor(ids, device="cpu"))
     return rows
+
+
+def neutral(core: Core) -> list[Tensor]:
+    limit = core.model.spec.max_length
+    return [torch.tensor(core.codec.framed(text, limit), device="cpu") for text in NEUTRAL]
 
 
 def noised(core: Core, rows: Sequence[Tensor], rates: Sequence[float]) -> Iterator[Noised]:

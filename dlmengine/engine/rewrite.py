@@ -6,27 +6,30 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
+import torch
 
 from dlmengine.engine.generation import Generation
 from dlmengine.engine.requests import Request, Sample, own_keywords
 from dlmengine.engine.rewrite_policy import Editing
+from dlmengine.engine.rewrite_reading import Gauge
 from dlmengine.engine.rewrite_words import Lexicon, Word, split
 from dlmengine.engine.tasks import Call, Task
 from dlmengine.engine.text import Codec
 from dlmengine.errors import InputError
 from dlmengine.files import PathLike
 from dlmengine.runtime import Row
+from dlmengine.runtime.scheduler import NoRoomError
 from dlmengine.samplers import Offer, Rules
 from dlmengine.sampling import Sampling
 from dlmengine.steering import Pack
-from dlmengine.steering.schedule import Dose, Steer, named_strengths
+from dlmengine.steering.schedule import Steer, named_strengths
 
 if TYPE_CHECKING:  # Core imports this file, to start its rows
     from dlmengine.engine.core import Core
 
 SHARE, TEMPERATURE = 0.3, 0.3
-# Of the strength, each way. Stronger steering also shifts the subject, which leans then show.
-PROBING = 0.25
+# The strength's share at each value of the policy's clock. More would also shift the subject.
+BOTH_WAYS = np.array([[0.25], [-0.25]])
 
 
 class Edit(TypedDict):
@@ -48,6 +51,7 @@ class RewriteTask(Task):
     words: list[Word]
     most_gaps: int
     lexicon: Lexicon
+    pack: Pack
 
 
 @dataclass(frozen=True)
@@ -74,19 +78,17 @@ class RewriteCall(Call):
         if not plain.doses:
             raise InputError("rewrite needs steer: the pole to move the text toward.")
         sampling = self.sampling.updated(own_keywords(request))
-        doses = [self._both_ways(dose) for dose in plain.doses]
+        assert self.pack is not None
+        for dose in plain.doses:
+            if list(self.pack.attributes.values())[dose.attribute].holds:
+                raise InputError(
+                    f"rewrite steers both ways, and {dose.pole!r} only holds features."
+                )
+        doses = [dose._replace(alpha=dose.alpha * BOTH_WAYS) for dose in plain.doses]
         most_gaps = max(int(round(self.share * len(text.split()), 6)), 1)
         ids = ids if words else plain.ids
-        return RewriteTask(
-            text, False, len(ids), ids, plain.seed, sampling, doses, words, most_gaps, self.lexicon
-        )
-
-    def _both_ways(self, dose: Dose) -> Dose:
-        assert self.pack is not None
-        holds = list(self.pack.attributes.values())[dose.attribute].holds
-        # A held feature has no opposite, so it is compared with no steering.
-        factors = [[1.0], [0.0]] if holds else [[PROBING], [-PROBING]]
-        return dose._replace(alpha=dose.alpha * np.array(factors))
+        common = text, False, len(ids), ids, plain.seed, sampling, doses
+        return RewriteTask(*common, words, most_gaps, self.lexicon, self.pack)
 
 
 class Rewriting(Generation):
@@ -94,11 +96,16 @@ class Rewriting(Generation):
 
     def __init__(self, task: RewriteTask, codec: Codec, rules: Rules, key: Any = None) -> None:
         common = task.ids, task.seed, task.sampling, codec.spec, rules
-        Row.__init__(self, Editing(task.words, task.most_gaps, task.lexicon, *common), task.doses)
+        gauge = Gauge(task.lexicon.model, task.pack, task.doses)
+        policy = Editing(task.words, task.most_gaps, task.lexicon, gauge, *common)
+        Row.__init__(self, policy, task.doses)
         self.task, self.codec, self.key = task, codec, key
 
     def advance(self, offer: Offer) -> None:
-        Row.advance(self, offer)
+        try:
+            Row.advance(self, offer)
+        except torch.OutOfMemoryError:  # in the gauge, after which the policy cannot go on
+            self.fail(NoRoomError("The device has no memory left to read this text's words."))
 
     def sample(self) -> Rewritten:
         task, lexicon = self.task, self.policy.lexicon

@@ -1,7 +1,8 @@
 """A rewrite's passes: some to find the gaps, and some to fill them.
 
 Each canvas is run twice, steered toward the pole and away from it. A token's lean is how much
-likelier it is under the first, in nats. What both runs share, such as the subject, cancels out.
+likelier it is under the first, in nats. Leans propose substitutes, and the gauge reads each one
+in its place: a lean alone cannot tell "worse" from "worse worse".
 """
 
 import math
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dlmengine.engine.rewrite_reading import Gauge
 from dlmengine.engine.rewrite_words import Lexicon, Word
 from dlmengine.samplers import Move, Offer, Policy
 from dlmengine.samplers.policy import Moves
@@ -21,125 +23,153 @@ from dlmengine.samplers.tokens import Draws
 TOWARD, AWAY = 0, 1  # the clock's values
 STRIDE = 3  # a probe masks every third word
 MOST_ROUNDS = 8  # of filling; a long text fills several gaps in each
-CANDIDATES = 256
-# A candidate's score is its log-probability, plus these times its lean and its likeness.
-LEAN_WEIGHT, LIKENESS_WEIGHT = 6.0, 15.0
-MOST_LIKENESS = 0.6  # or the word itself would always win
+REACH = 16  # tokens that the gauge reads on each side of a word, so that its cost is linear
+# The likeliest tokens that are weighed, and the best of them that are read in a probe and a fill.
+WEIGHED, PROBED, TRIED = 256, 2, 8
+LEAST_GAIN = 0.3  # of the text's best, for a word to become a gap
+
+# Each is added to a substitute's log-probability, times the measure that it names.
+PROPOSING_LEAN, CHOOSING_LEAN = 3.5, 0.5
+LIKENESS, MOST_LIKENESS = 12.0, 0.6  # with no cap, the word itself would always win
+GAIN = 14.0  # in units of the text's best gain
 
 
 class Options(NamedTuple):
-    """For one masked position. The last token is the one that stood there."""
+    """For one gap. The last token is the first of the word that stood there."""
 
     tokens: np.ndarray
-    toward: np.ndarray  # log-probabilities
+    log_p: np.ndarray  # steered toward the pole
+    likeness: np.ndarray
     lean: np.ndarray
+
+    def scores(self, lean_weight: float) -> np.ndarray:
+        return (
+            self.log_p + LIKENESS * self.likeness.clip(max=MOST_LIKENESS) + lean_weight * self.lean
+        )
+
+    def best(self, count: int) -> "Options":
+        places = [*np.argsort(-self.scores(PROPOSING_LEAN)[:-1], kind="stable")[:count], -1]
+        return Options(*(values[places] for values in self))
 
 
 class Editing(Policy):
     """`ids` has no mask: at most `most_gaps` of `words` get one, and then one token each."""
 
     def __init__(
-        self, words: Sequence[Word], most_gaps: int, lexicon: Lexicon, *arguments: Any
+        self, words: Sequence[Word], most_gaps: int, lexicon: Lexicon, gauge: Gauge, *common: Any
     ) -> None:
-        super().__init__(*arguments)
-        self.words, self.most_gaps, self.lexicon = words, most_gaps, lexicon
+        super().__init__(*common)
+        self.words, self.most_gaps, self.lexicon, self.gauge = words, most_gaps, lexicon, gauge
         self.original, self.ticks = self.canvas.tolist(), 2
         self.gaps: list[Word] = []
         self.changes: dict[Word, int] = {}
-        self._asked: dict[int, tuple[Word | None, int]] = {}  # by position, with its own token
-        self._options: dict[int, Options] = {}
         self._clock = TOWARD
+        self._asked: dict[int, Word] = {}  # by position
+        self._options: dict[Word, Options] = {}
 
     def moves(self) -> Moves:
         if not self.words:  # a row leaves only after a pass
-            yield Move(*[np.zeros(1, np.int64)] * 2, 0, TOWARD, len(self.canvas), 0)
+            yield Move(np.array([0]), np.array([0]), 0, TOWARD, len(self.canvas), 0)
             return
-        self.gaps = yield from self._find_gaps()
-        yield from self._fill()
+        gains = yield from self._probe()
+        best, *_ = ranked = sorted(self.words, key=lambda word: -gains[word])
+        least = max(LEAST_GAIN * gains[best], 0)
+        self.gaps = [word for word in ranked[: self.most_gaps] if gains[word] > least]
+        yield from self._fill(gains[best])
 
-    def _find_gaps(self) -> Generator[Move, Offer, list[Word]]:
-        """The words whose best substitute leans furthest beyond their own lean."""
-        gains = {}
-        for group in (self.words[first::STRIDE] for first in range(min(STRIDE, len(self.words)))):
-            self._show({word: [self.spec.mask_id] * len(word.at) for word in group})
-            asked = {
-                p: (w if p == w.at[0] else None, self.original[p]) for w in group for p in w.at
-            }
-            options = yield from self._weigh(asked)
-            for word in group:
-                first = options[word.at[0]]
-                best = self._scores(word, first).argmax()
-                own = sum(options[p].lean[-1] for p in word.at)
-                gains[word] = first.lean[best] - own if best < len(first.tokens) - 1 else 0
-        ranked = sorted(self.words, key=lambda word: -gains[word])
-        return [word for word in ranked[: self.most_gaps] if gains[word] > 0]
+    def _probe(self) -> Generator[Move, Offer, dict[Word, float]]:
+        """How far each word's best substitutes would move the text."""
+        gains: dict[Word, float] = {}
+        for first in range(min(STRIDE, len(self.words))):
+            group = self.words[first::STRIDE]
+            options = yield from self._weigh(group, group, PROBED)
+            for word, gain in self._gains(options, {}).items():
+                gains[word] = float(gain.sum()) / PROBED
+        return gains
 
-    def _fill(self) -> Moves:
-        """The best-scored gap first. One that draws its own word again is left as it was."""
-        left, count = list(self.gaps), math.ceil(len(self.gaps) / MOST_ROUNDS)
-        while left:
-            filled = {word: [token] for word, token in self.changes.items()}
-            places = self._show(filled | {word: [self.spec.mask_id] for word in left})
-            options = yield from self._weigh({places[w]: (w, self.original[w.at[0]]) for w in left})
-            scores = {word: self._scores(word, options[places[word]]) for word in left}
-            left.sort(key=lambda word: -scores[word].max())
-            for word in left[:count]:
-                tokens, drawn = options[places[word]].tokens, self._draw(word, scores[word])
-                if drawn < len(tokens) - 1:
-                    self.changes[word] = int(tokens[drawn])
-            del left[:count]
-        self._show({word: [token] for word, token in self.changes.items()})
+    def _fill(self, best_gain: float) -> Moves:
+        """The weightiest gap first. One that draws its own word again is left as it was."""
+        count = max(math.ceil(len(self.gaps) / MOST_ROUNDS), 1)
+        for first in range(0, len(self.gaps), count):
+            left = self.gaps[first:]
+            options = yield from self._weigh(left[:count], left, TRIED)
+            for word, gain in self._gains(options, self._written(left)).items():
+                scores = options[word].scores(CHOOSING_LEAN) + GAIN * gain / best_gain
+                if len(word.at) > 1 and len(scores) > 1:
+                    scores[-1] = -np.inf  # that is only the word's first piece
+                if (drawn := self._draw(word, scores)) < len(scores) - 1:
+                    self.changes[word] = int(options[word].tokens[drawn])
 
     def _weigh(
-        self, asked: dict[int, tuple[Word | None, int]]
-    ) -> Generator[Move, Offer, dict[int, Options]]:
-        self._asked, self._options = asked, {}
-        at, size = np.array(sorted(asked)), len(self.canvas)
-        for self._clock in (TOWARD, AWAY):
-            yield Move(at, self.predictors(at), 0, self._clock, size, len(at) / size)
-        return self._options
+        self, words: Sequence[Word], masked: Sequence[Word], count: int
+    ) -> Generator[Move, Offer, dict[Word, Options]]:
+        ids, places = self._replaced(self._written(masked))
+        self.canvas, self._options = np.array(ids), {}
+        self._asked = {places[word]: word for word in words}
+        at, time = np.array(sorted(self._asked)), len(masked) / len(ids)
+        for clock in (TOWARD, AWAY):
+            self._clock = clock
+            yield Move(at, self.predictors(at), 0, clock, len(ids), time)
+        return {word: self._options[word].best(count) for word in words}
 
     def offer(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        """Keep what `_weigh` returns. An offer has room for only one token at a position."""
+        """Keep the options here, as an offer has room for only one token at a position."""
         places = draws.table["position"].tolist() if self._asked else []
         for place, log_p in zip(places, logits.log_softmax(1).cpu(), strict=False):
-            word, own = self._asked[place]
+            word = self._asked[place]
             if self._clock == AWAY:
-                kept = self._options[place]
-                self._options[place] = kept._replace(lean=kept.toward - log_p.numpy()[kept.tokens])
+                kept = self._options[word]
+                self._options[word] = kept._replace(lean=kept.log_p - log_p.numpy()[kept.tokens])
                 continue
-            best = log_p.topk(min(CANDIDATES, len(log_p))).indices.tolist()
-            tokens = np.array([*(t for t in best if word and self.lexicon.fits(t, word, own)), own])
-            self._options[place] = Options(tokens, log_p.numpy()[tokens], np.zeros(len(tokens)))
-        return logits.new_zeros(len(logits), dtype=torch.int64), logits.new_zeros(
-            len(logits)
-        ).double()
+            own = [self.original[p] for p in word.at]
+            likeliest = log_p.topk(min(WEIGHED, len(log_p))).indices.tolist()
+            tokens = np.array(
+                [*(t for t in likeliest if self.lexicon.fits(t, word, own[0])), own[0]]
+            )
+            likeness = self.lexicon.likeness(tokens, own)
+            self._options[word] = Options(tokens, log_p.numpy()[tokens], likeness, likeness * 0)
+        nothing = logits.new_zeros(len(logits))
+        return nothing.long(), nothing.double()
 
-    def _scores(self, word: Word, options: Options) -> np.ndarray:
-        likeness = self.lexicon.likeness(options.tokens, [self.original[p] for p in word.at])
-        scores = options.toward + LEAN_WEIGHT * options.lean
-        scores += LIKENESS_WEIGHT * np.minimum(likeness, MOST_LIKENESS)
-        if len(word.at) > 1 and len(scores) > 1:
-            scores[-1] = -np.inf  # that is only the word's first piece
-        return scores
+    def _gains(
+        self, options: Mapping[Word, Options], others: Mapping[Word, int]
+    ) -> dict[Word, np.ndarray]:
+        """The gauge's reading of each option, less its reading of the word itself."""
+        opening, closing = self.lexicon.frame
+        ids, places = self._replaced(others)
+        texts = []
+        for word, each in options.items():
+            start = places.get(word, word.at.start)
+            end = start + (1 if word in others else len(word.at))
+            before = ids[max(start - REACH, len(opening)) : start]
+            after = ids[end : min(end + REACH, len(ids) - len(closing))]
+            middles = [[t] for t in each.tokens[:-1].tolist()] + [
+                [self.original[p] for p in word.at]
+            ]
+            texts += [(*opening, *before, *middle, *after, *closing) for middle in middles]
+        ends = np.cumsum([len(each.tokens) for each in options.values()])
+        readings = np.split(self.gauge(texts), ends[:-1])
+        return {word: own - own[-1] for word, own in zip(options, readings, strict=True)}
 
     def _draw(self, word: Word, scores: np.ndarray) -> int:
         if not self.sampling.temperature:
             return int(scores.argmax())
-        seed, step, place = torch.tensor([[self.seed], [0], [word.at[0]]], device="cpu")
-        weights = np.exp((scores - scores.max()).astype(float) / self.sampling.temperature).cumsum()
-        chance = float(uniform(seed_key(seed), Purpose.TOKEN, step, place))
+        seed, place = torch.tensor([self.seed, word.at.start], device="cpu")
+        chance = float(uniform(seed_key(seed), Purpose.TOKEN, 0, place))
+        weights = np.exp((scores - scores.max()) / self.sampling.temperature).cumsum()
         return int(weights.searchsorted(chance * weights[-1]))
 
-    def _show(self, instead: Mapping[Word, list[int]]) -> dict[Word, int]:
-        """Make the canvas the original with these words replaced, and return where each starts."""
+    def _written(self, masked: Sequence[Word]) -> dict[Word, int]:
+        return self.changes | dict.fromkeys(masked, self.spec.mask_id)
+
+    def _replaced(self, tokens: Mapping[Word, int]) -> tuple[list[int], dict[Word, int]]:
+        """The original with one token for each of these words, and where those stand."""
         ids, places, done = [], {}, 0
-        for word in sorted(instead, key=lambda word: word.start):
+        for word in sorted(tokens, key=lambda word: word.start):
             ids += self.original[done : word.at.start]
             places[word], done = len(ids), word.at.stop
-            ids += instead[word]
-        self.canvas = np.array(ids + self.original[done:])
-        return places
+            ids.append(tokens[word])
+        return ids + self.original[done:], places
 
     def kind(self, move: Move) -> Hashable:
         return self  # `offer` writes to this row

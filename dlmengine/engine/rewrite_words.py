@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -50,10 +50,14 @@ def split(codec: Codec, text: str) -> tuple[list[int], list[Word]]:
 
 class Lexicon:
     def __init__(self, codec: Codec, model: Backbone) -> None:
-        self.embedding, self.spelling = model.embedding, cache(lambda token: codec.text([token]))
-        vocabulary = model.spec.vocabulary
+        self.model, self.spelling = model, cache(lambda token: codec.text([token]))
+        self.frame = codec.opening or codec.start, codec.closing
+
+    @cached_property
+    def centre(self) -> torch.Tensor:
+        vocabulary = self.model.spec.vocabulary
         some = np.arange(0, vocabulary, max(vocabulary // TOKENS_AVERAGED, 1))
-        self.centre = self._vectors(some).mean(0)
+        return self._vectors(some).mean(0)
 
     def fits(self, token: int, word: Word, own: int) -> bool:
         """Whether it is another word, and spaced as `own`, the first token of `word`, is."""
@@ -79,4 +83,4 @@ class Lexicon:
         return F.cosine_similarity(vectors[: len(tokens)], word[None]).cpu().numpy()
 
     def _vectors(self, tokens: np.ndarray) -> torch.Tensor:
-        return self.embedding(torch.from_numpy(tokens).to(self.embedding.device)).float()
+        return self.model.embedding(torch.from_numpy(tokens).to(self.model.device)).float()

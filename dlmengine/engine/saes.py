@@ -1,13 +1,17 @@
 """The `sae=` of `learn` and `trace`, in any of its spellings."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from dlmengine.backbones import Spec
 from dlmengine.errors import InputError
 from dlmengine.files import PathLike
 from dlmengine.limits import whole_number
 from dlmengine.sae import SAE, load_sae
+
+logger = logging.getLogger(__name__)
 
 Source = SAE | PathLike
 Saes = Source | Sequence[Source] | Mapping[int, Source]
@@ -30,7 +34,9 @@ def saes_by_layer(given: Saes, spec: Spec) -> dict[int, SAE]:
             raise InputError(f"{sae} was made for another model: this one's width is {spec.width}.")
         if layer in found:
             raise InputError(f"Two of the SAEs read layer {layer}.")
-        found[layer] = sae
+        if sae.layer not in (None, layer):
+            logger.warning("%s reads another layer, and is put on layer %d as asked.", sae, layer)
+        found[layer] = replace(sae, layer=layer)
     if not found:
         raise InputError("sae is empty: give one or more, or leave it out.")
     return dict(sorted(found.items()))
