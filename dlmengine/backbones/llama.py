@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     qkv: tuple[str, ...] = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"  # or one
     head_norms: tuple[str, ...] = ()  # for queries and keys
     mix: str = "self_attn.o_proj"
-    mlp: tuple[str, ...] = tuple(f"mlp.{part}" for part in MLP)
+    mlp: tuple[str, ...] = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
     final_norm: str = "model.norm"
     head: str = "lm_head"
     qkv_bias: bool = False

@@ -85,7 +85,7 @@ def generate(
     def make_job(inputs: Inputs, rank: Rank) -> Job:
         if watch and rank.is_launched:
             raise InputError("Under torchrun the ranks share a terminal, so none can --watch.")
-        placed = loading | {"device": rank.device(loading.get("device"))}
+        placed: dict[str, Any] = loading | {"device": rank.device(loading.get("device"))}
         engine = Engine.load(pack=chosen, graphs=graphs, **placed)
         call = engine.core.call(strengths, weights, seed, None, sampling)
         show = stack.enter_context(watching()) if watch else None

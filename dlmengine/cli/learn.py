@@ -70,7 +70,7 @@ def learn(
         prompt = CHAT_PROMPT if engine.core.sampling.chat else PROMPT
     model = f"--model {shlex.quote(loading['model'])} " if "model" in loading else ""
     say(f"Saved. Use it with: {model}--pack {shlex.quote(str(out))} --steer {shlex.quote(pole)}")
-    requests = [Request(prompt, steer, seed=0) for steer in ({}, pole)]
+    requests = [Request(prompt, {}, seed=0), Request(prompt, pole, seed=0)]
     for title, sample in zip(
         ("Without", "With"), engine.generate(requests, pack=learned), strict=True
     ):

@@ -63,9 +63,8 @@ def rewrite(
         resolve(chosen, strengths, "uniform")
 
     def make_job(inputs: Inputs, rank: Rank) -> Job:
-        engine = Engine.load(
-            pack=chosen, **loading | {"device": rank.device(loading.get("device"))}
-        )
+        placed: dict[str, Any] = loading | {"device": rank.device(loading.get("device"))}
+        engine = Engine.load(pack=chosen, **placed)
         call = rewriting(engine.core, strengths, share, seed, None, {"temperature": temperature})
         return Job(engine, call, inputs, batch_size=batch_size, rewrite=share)
 

@@ -215,4 +215,5 @@ class Core:
         path = Path(pack).expanduser()
         path = path / FILE_NAME if path.is_dir() else path
         found = path.stat() if path.exists() else None
-        return self._stored_pack(pack, found and (found.st_ino, found.st_size, found.st_mtime_ns))
+        version = found and (found.st_ino, found.st_size, found.st_mtime_ns)
+        return self._stored_pack(os.fspath(pack), version)

@@ -69,6 +69,7 @@ def neutral(core: Core) -> list[Tensor]:
 def noised(core: Core, rows: Sequence[Tensor], rates: Sequence[float]) -> Iterator[Noised]:
     """Every row at every rate of hiding, in batches. The noise is the same in every call."""
     model, spec, generator = core.model, core.model.spec, torch.Generator().manual_seed(0)
+    device = model.device
     every = [(row, rate) for rate in rates for row in rows]
     for chosen in like_lengths([len(row) for row, _ in every], TOKENS_AT_ONCE):
         ids = pad_sequence([every[i][0] for i in chosen], True, spec.pad_id)
@@ -78,6 +79,6 @@ def noised(core: Core, rows: Sequence[Tensor], rates: Sequence[float]) -> Iterat
         # Position 0 opens the text or, in a model with no such token, is an attention sink.
         own = (position > 0) & (position < lengths - len(core.codec.closing))
         hidden = own & (torch.rand(ids.shape, generator=generator, device="cpu") < rate[:, None])
-        parts = spec.noised(ids, hidden, generator), position < lengths, noise_level(rate)
-        run = model.whole(*(part.to(model.device) for part in parts))
-        yield Noised(run, own.to(model.device), hidden.to(model.device))
+        seen, real = spec.noised(ids, hidden, generator), position < lengths
+        run = model.whole(seen.to(device), real.to(device), noise_level(rate).to(device))
+        yield Noised(run, own.to(device), hidden.to(device))

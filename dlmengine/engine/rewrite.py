@@ -166,8 +166,10 @@ def rewriting(
     call = core.call(steer, "uniform", seed, pack)
     if named_strengths(steer):
         call.task(Request([], length=1), 0)  # refuses an unknown pole
-    own = {"sampling": plain.updated(keywords or {}), "share": checked_share(share)}
-    return RewriteCall(**vars(call) | own, lexicon=Lexicon(core.codec, core.model))
+    fields: dict[str, Any] = vars(call) | {"sampling": plain.updated(keywords or {})}
+    return RewriteCall(
+        **fields, share=checked_share(share), lexicon=Lexicon(core.codec, core.model)
+    )
 
 
 def _refuse_keywords(given: Mapping[str, Any]) -> None:

@@ -31,7 +31,8 @@ class Gauge:
                 self.directions[n] = (torch.stack(shifts).sum(0) @ layer.w_dec).to(model.device)
 
     def __call__(self, texts: Sequence[tuple[int, ...]]) -> np.ndarray:
-        model, rows, found = self.model, list(dict.fromkeys(texts)), {}
+        model, rows = self.model, list(dict.fromkeys(texts))
+        found: dict[tuple[int, ...], float] = {}
         for chosen in like_lengths([len(row) for row in rows], TOKENS_AT_ONCE):
             some = [torch.tensor(rows[i], device=model.device) for i in chosen]
             ids = pad_sequence(some, True, model.spec.pad_id)

@@ -53,7 +53,8 @@ class Demand:
         return int(self.tries or TRIES) if self.verify or self.unique else 1
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True)
+class Outcome:
     index: int
     extra: Any  # whatever came with the row
     sample: Sample

@@ -69,7 +69,7 @@ class Jury:
         return found
 
     def _checked(self, verdict: Any, pole: str, count: int) -> list[float]:
-        given = verdict.get(pole) if isinstance(verdict, Mapping) else verdict
+        given: Any = verdict.get(pole) if isinstance(verdict, Mapping) else verdict
         try:
             values = np.asarray(given.tolist() if hasattr(given, "tolist") else given, dtype=float)
         except (TypeError, ValueError):

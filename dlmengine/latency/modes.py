@@ -22,10 +22,12 @@ Pair = Mapping[str, Method]  # unsteered and fused
 def mode_workloads(base: Workload, named: Sequence[str]) -> dict[str, Workload]:
     """The default and those named or, with none named, all that change how this model decodes."""
     found = {"default": base}
-    blocks = {key: value for key, value in base.engine.core.recipe.fast.items() if key == "block"}
+    fast = base.engine.core.recipe.fast
+    blocks: dict[str, Any] = {"block": fast["block"]} if "block" in fast else {}
     for name in [name for name in named or MODES if name != "default"]:
         # With no early stop, every mode writes as many tokens.
-        keywords = blocks | MODES[name] | base.keywords | {"early_stop": base.sampling.early_stop}
+        keywords = blocks | MODES[name] | base.keywords
+        keywords["early_stop"] = base.sampling.early_stop
         try:
             workload = Workload(base.subject, base.batch_size, **keywords)
         except InputError:

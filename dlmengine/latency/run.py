@@ -54,7 +54,7 @@ def bench(
         if name not in OURS + PUBLISHED:
             raise unknown("method", name, OURS + PUBLISHED)
     whole_number("batch size", batch_size, 1, MAX_BATCH_SIZE)
-    sampling = {
+    sampling: dict[str, Any] = {
         name: whole_number(name, value, 1, most)
         for name, value, most in (("length", length, MAX_LENGTH), ("steps", steps, MAX_STEPS))
         if value is not None

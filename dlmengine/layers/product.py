@@ -62,7 +62,8 @@ def check_product(device: torch.device, bits: int, kernel: int | None) -> None:
     generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
     noise = functools.partial(torch.randn, generator=generator, dtype=torch.float32, device=cpu)
     x, matrix, bias = noise(17, 100), noise(70, 100) / 10, noise(70)
-    weight, gated = Packed.of([matrix], bits, device), Packed.gating(*matrix.chunk(2), bits, device)
+    weight = Packed.of([matrix], bits, device)
+    gated = Packed.gating(matrix[:35], matrix[35:], bits, device)
     product = plain_product if kernel is None else functools.partial(kernel_product, kernel=kernel)
     found = [product(x.to(device), weight, bias.to(device), "none")]
     found.append(product(x.to(device), gated, None, None))

@@ -113,7 +113,8 @@ class Policy:
         # Not needed for the result, but one row's filter would cost the others a sort.
         filters = s.top_k is None, s.top_p is None
         is_greedy = move.is_greedy or s.temperature == 0
-        return type(self), is_greedy, s.order, s.order_temperature, s.ban_eos, s.eos_last, filters
+        sampler: type = type(self)
+        return sampler, is_greedy, s.order, s.order_temperature, s.ban_eos, s.eos_last, filters
 
     @property
     def uses_cache(self) -> bool:

@@ -64,7 +64,7 @@ def of_vectors(given: object) -> Parts:
         name: {n: _vector(value, f"{name!r} at layer {n}") for n, value in by_layer.items()}
         for name, by_layer in _by_name_and_layer(given, "vector").items()
     }
-    widths = {}
+    widths: dict[int, str] = {}
     for name, by_layer in vectors.items():
         if not any(vector.any() for vector in by_layer.values()):
             raise InputError(f"{name!r} has no vector but zeros, so it would steer nothing.")
