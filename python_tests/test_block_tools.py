@@ -11,6 +11,7 @@ from test_cli import run
 from test_graphs import capture_on_tape, with_graphs
 
 from dlmengine import Engine, Request
+from dlmengine.analysis import measure
 from dlmengine.errors import InputError
 from dlmengine.fit.pipeline import fit
 from dlmengine.judges import models as judges
@@ -78,6 +79,13 @@ def test_a_fit_gives_a_pack_that_steers(folder_of, tmp_path, monkeypatch, recipe
     for schedule in ("adaptive", "optimal"):
         [steered] = engine.generate("a", steer={"late": 50}, schedule=schedule, **options)
         assert steered.tokens != plain.tokens
+
+    measure(tmp_path / "run", samples=2)
+    has_lens = (tmp_path / "run/measures/lens.json").exists()
+    assert has_lens == (recipe not in ("diffusiongemma", "causal"))
+    if not has_lens:
+        with pytest.raises(InputError, match="no mask token"):
+            measure(tmp_path / "run", ["lens"], samples=2)
 
 
 @pytest.mark.parametrize("recipe", with_others_slow(["causal"]))

@@ -66,6 +66,9 @@ def measure(
                 continue
             engine = engine or run.load_engine(model, device, dtype, **loading)
             assert engine.pack is not None
+            if name == "lens" and name not in names and not engine.core.model.spec.has_mask:
+                logger.info("lens: left out, as this model has no mask token")
+                continue
             result = work(run, engine, engine.pack, samples)
             record = {"format": FORMAT, "after": after, "samples": samples, "result": result}
             write_json(_path(run, name), record)
