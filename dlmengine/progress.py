@@ -6,9 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
 SECONDS_BETWEEN_LINES = 20
 
 
@@ -21,6 +18,10 @@ def progress(
     Processes that share a terminal pass `bar=False`, or they would draw over one another. Work
     that starts each `cycle` units with a long pause has no rate until the first cycle has ended.
     """
+    # Importing rich draws from Python's global generator, which importing us must not.
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     bar = bar and console.is_interactive
     display = Progress(

@@ -137,6 +137,11 @@ class Manifest(Weights):
         self.matrices.append((sum(map(len, parts)), parts[0].shape[1]))
         return super().linear_of(parts, bias, gelu)
 
+    def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: bool = False) -> GatedMLP:
+        mlp = super().gated_mlp(gate, up, down, gelu)
+        self.matrices[-3:-1] = [(len(gate) + len(up), gate.shape[1])]  # they share their panels
+        return mlp
+
     @property
     def parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes.values())

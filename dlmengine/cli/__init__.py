@@ -77,6 +77,7 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter())
     logger = logging.getLogger("dlmengine")
+    level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
@@ -91,3 +92,4 @@ def main() -> None:
         sys.exit(f"Error: {printable(str(failure))}")
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
