@@ -94,6 +94,22 @@ def download(repo: str, name: str, revision: str | None = None, repo_type: str =
         return Path(hf_hub_download(repo, name, revision=revision, repo_type=repo_type))
 
 
+def served_commit(repo: str, names: list[str], revision: str | None = None) -> str:
+    """The commit from which the first of `names` that the repository has is served. A mirror's
+    record of a branch can be ahead of its files, and then names a commit that it cannot list."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with reading(f"{repo}, which is not a folder and did not download"):
+        failures = []
+        for name in names:
+            try:
+                return Path(hf_hub_download(repo, name, revision=revision)).parent.name
+            except EntryNotFoundError as failure:
+                failures.append(failure)
+        raise failures[0]
+
+
 def download_matching(repo: str, patterns: list[str], revision: str | None = None) -> Path:
     """Fetch whichever of `patterns` the repository has, and return its folder in the cache."""
     from huggingface_hub import snapshot_download

@@ -228,7 +228,8 @@ def test_info_describes_a_pack_and_rates_schedules(measured_pack):
 
 
 def test_info_needs_no_weights_and_no_download(tmp_path, pack_file, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("hub"))
+    for name in ("snapshot_download", "hf_hub_download"):
+        monkeypatch.setattr(f"huggingface_hub.{name}", lambda *_, **__: pytest.fail("hub"))
     (tmp_path / "config.json").write_bytes((DATA / "llada/config.json").read_bytes())
     folder = run("info", "--model", tmp_path)
     assert "3 layers of width 32" in folder.out and "Pack: none" in folder.out

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 from support import DATA, MODELS, PAPER_MODELS, copy_checkpoint, random_pack
 
@@ -183,10 +184,26 @@ def test_a_folder_loads_when_its_familys_tokenizer_cannot_be_fetched(monkeypatch
     def offline(repo, *_):
         raise LoadError(f"Cannot read {repo}")
 
-    monkeypatch.setattr(tokenizer, "download_matching", offline)
+    monkeypatch.setattr(tokenizer, "served_commit", offline)
     monkeypatch.setitem(load_recipe("mdlm").config, "vocab_size", 65)
     assert load(DATA / "mdlm").tokenizer is None
     assert "token ids only" in caplog.text and "gpt2" in caplog.text
+
+
+@pytest.mark.parametrize("config", ["config.json", "adapter_config.json"])
+def test_a_repository_opens_at_the_commit_that_its_files_come_from(config, tmp_path, monkeypatch):
+    def one_file(repo, name, revision):
+        if name != config:
+            raise LocalEntryNotFoundError(name)
+        return tmp_path / "served" / name
+
+    def snapshot(repo, revision, **_):
+        return tmp_path / (revision or "newer")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", one_file)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
+    source = checkpoint.Source("owner/model", None)
+    assert (source.revision, source.folder) == ("served", tmp_path / "served")
 
 
 def test_dreams_tokenizer_loads_without_its_code(tmp_path):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dlmengine.backbones import adapter
 from dlmengine.errors import LoadError
-from dlmengine.files import PathLike, download, download_matching, read_json, reading
+from dlmengine.files import PathLike, download, download_matching, read_json, reading, served_commit
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ class Source:
             raise LoadError(f"There is no checkpoint folder at {source}.")
         else:
             small = [*CONFIG_FILES, *WEIGHT_FILES[1::2], *TOKENIZER_FILES]
-            self.folder = download_matching(source, small, revision)
-            self.id, self.revision = source, self.folder.name
+            self.revision = served_commit(source, ["config.json", adapter.CONFIG_FILE], revision)
+            self.folder, self.id = download_matching(source, small, self.revision), source
 
     @property
     def name(self) -> str:

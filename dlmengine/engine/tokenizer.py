@@ -9,7 +9,7 @@ from dlmengine.backbones import Checkpoint, Spec
 from dlmengine.backbones.checkpoint import TOKENIZER_FILES
 from dlmengine.engine.recipe import Recipe
 from dlmengine.errors import LoadError
-from dlmengine.files import download_matching, read_json, reading
+from dlmengine.files import download_matching, read_json, reading, served_commit
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,8 @@ def load_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Any:
         if recipe.tokenizer is None or sizes[0] != sizes[1]:
             return None
         try:
-            folder = download_matching(recipe.tokenizer, TOKENIZER_FILES)
+            commit = served_commit(recipe.tokenizer, ["tokenizer_config.json"])
+            folder = download_matching(recipe.tokenizer, TOKENIZER_FILES, commit)
         except LoadError as failure:
             if checkpoint.revision is not None:
                 raise
