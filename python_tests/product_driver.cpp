@@ -58,6 +58,7 @@ int main() {
   for (const Kernel& kernel : kernels()) {
     bool good = true;
     for (int bits : {32, 8, 4}) {
+      good &= agrees(kernel, bits, 13, 801, 580, false);  // several bands and chunks
       for (int tokens : {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 385}) {
         for (bool is_gated : {false, true}) {
           good &= agrees(kernel, bits, tokens, 1, 1, is_gated) &&

@@ -73,6 +73,8 @@ def test_awkward_sizes(bits, kernel):
             assert_matches(noise(tokens, inputs), weight, bias if tokens % 2 else None, kernel)
     assert_matches(noise(2, 1030, 3).transpose(1, 2)[..., ::2], weight, bias, kernel)
     assert_matches(noise(515), weight, bias, kernel)
+    several_bands_and_chunks = Packed.of([noise(600, 1570, seed=1)], bits, CPU)
+    assert_matches(noise(150, 1570), several_bands_and_chunks, noise(600), kernel)
 
 
 @each_width

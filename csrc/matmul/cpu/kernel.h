@@ -119,11 +119,10 @@ void tile(const Group<Bits>* x, const uint8_t* codes, const uint16_t* scales, in
   }
 }
 
-// The registers hold one group's sums, so the totals are in memory.
+// The registers hold one group's sums, so the totals are in memory, and it adds to them.
 template <int T>
 void float_tile(const Group<32>* x, const uint8_t* codes, const uint16_t*, int64_t groups,
                 Prefetch& prefetch, Sums& sums, int column) {
-  UNROLLED for (int t = 0; t < T; ++t) std::fill_n(sums[t] + column, kVectors * kLanes, 0.f);
   Prefetch ahead = prefetch;
   for (; groups > 0; --groups, x += kFloatTokens) {
     Floats sum[T][kVectors] = {};
@@ -182,31 +181,49 @@ void write(const Product& p, Sums& sums, int64_t token, int count, int64_t panel
   }
 }
 
+// The inputs and the weights in use must stay in the second cache. So tokens go in blocks and, as
+// floats are four times the size, a band of their panels goes through a chunk of groups at a time.
 template <int Bits>
 void multiply_panels(const Product& p, const Group<Bits>* x, int64_t begin, int64_t end) {
+  constexpr bool kIsFloat = Bits == 32;
   constexpr int kRows = kHeight<Bits>, kWidth = kVectors * kLanes;
-  static constexpr auto tiles = tiles_by_height<Bits>(std::make_index_sequence<kRows>());
-  // Tokens that share one pass over the weights: few enough to stay in cache.
-  constexpr int64_t kBlock = (Bits == 32 ? 12 : 64) * kRows;
+  constexpr int kTiles = kIsFloat ? 12 : 64, kBand = kIsFloat ? 8 : 1;
+  constexpr int kGroupBytes = kGroup * kPanel * Bits / 8;
   constexpr int kLinesAtOnce = std::min(Bits, 8) * kPanel * 4 / kLine;
+  static constexpr auto tiles = tiles_by_height<Bits>(std::make_index_sequence<kRows>());
   const auto finish = p.is_gated ? write<kPanel / 2> : write<kPanel>;
-  const int64_t groups = p.groups(), panel_bytes = groups * kGroup * kPanel * Bits / 8;
-  for (int64_t first = 0; first < p.tokens; first += kBlock) {
-    const int64_t last = std::min(first + kBlock, p.tokens);
+  const int64_t groups = p.groups(), chunk = kIsFloat ? 24 : groups;
+  const auto codes = [&](int64_t panel, int64_t group) {
+    return p.codes + (panel * groups + std::min(group, groups)) * kGroupBytes;
+  };
+  alignas(kLine) Sums totals[kBand][kIsFloat ? kTiles : 1];
+
+  for (int64_t first = 0; first < p.tokens; first += kTiles * kRows) {
+    const int64_t last = std::min(first + kTiles * kRows, p.tokens);
     const int calls = (last - first + kRows - 1) / kRows * (kPanel / kWidth);
-    for (int64_t panel = begin; panel < end; ++panel) {
-      const uint8_t* codes = p.codes + panel * panel_bytes;
-      const uint16_t* scales = Bits == 32 ? nullptr : p.scales + panel * groups * kPanel;
-      // The next panel arrives at an even pace while this one is used.
-      Prefetch prefetch{codes + panel_bytes, p.codes + std::min(panel + 2, end) * panel_bytes,
-                        (kLinesAtOnce + calls - 1) / calls};
-      for (int64_t token = first; token < last; token += kRows) {
-        const int count = std::min<int64_t>(kRows, last - token);
-        alignas(kLine) Sums sums;
-        for (int column = 0; column < kPanel; column += kWidth) {
-          tiles[count - 1](x + token * groups, codes, scales, groups, prefetch, sums, column);
+    for (int64_t band = begin; band < end; band += kBand) {
+      const int64_t band_end = std::min(band + kBand, end);
+      for (int64_t group = 0; group < groups; group += chunk) {
+        const bool is_last = group + chunk >= groups;
+        for (int64_t panel = band; panel < band_end; ++panel) {
+          // The next weights arrive at an even pace while these are used.
+          const bool stays = panel + 1 < band_end;
+          const int64_t next = stays || is_last ? panel + 1 : band;
+          const int64_t from = stays ? group : is_last ? 0 : group + chunk;
+          Prefetch prefetch{codes(next, from), codes(next, next < end ? from + chunk : from),
+                            (kLinesAtOnce + calls - 1) / calls};
+          const uint16_t* scales = kIsFloat ? nullptr : p.scales + panel * groups * kPanel;
+          for (int64_t token = first; token < last; token += kRows) {
+            const int count = std::min<int64_t>(kRows, last - token);
+            Sums& sums = totals[panel - band][kIsFloat ? (token - first) / kRows : 0];
+            if (kIsFloat && group == 0) std::memset(sums, 0, sizeof sums);
+            for (int column = 0; column < kPanel; column += kWidth) {
+              tiles[count - 1](x + token * groups + group * kRows, codes(panel, group), scales,
+                               std::min(chunk, groups - group), prefetch, sums, column);
+            }
+            if (is_last) finish(p, sums, token, count, panel);
+          }
         }
-        finish(p, sums, token, count, panel);
       }
     }
   }
