@@ -27,8 +27,8 @@ bool agrees(const Kernel& kernel, int bits, int64_t tokens, int64_t inputs, int6
   std::vector<char> scratch(kernel.scratch_bytes(p));
   kernel.round(p, scratch.data(), 0, tokens / 2);
   kernel.round(p, scratch.data(), tokens / 2, tokens);
-  kernel.multiply(p, scratch.data(), 0, p.panels() / 2);
-  kernel.multiply(p, scratch.data(), p.panels() / 2, p.panels());
+  kernel.multiply(p, scratch.data(), 0, p.pieces() / 2);
+  kernel.multiply(p, scratch.data(), p.pieces() / 2, p.pieces());
 
   const auto dot = [&](int64_t t, int64_t row) {
     float sum = 0;

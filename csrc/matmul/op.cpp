@@ -24,17 +24,17 @@ void run(const Product& p, const Kernel& kernel) {
     kernel.round(p, scratch.get(), begin, end);
   });
   // Reading a weight takes about as long as using it for eight tokens.
-  const int64_t grain = 1 + kProducts / (kPanel * p.inputs * (p.tokens + 8));
-  // Cores differ in speed, so each takes more panels whenever it is free, and fewer toward the end.
+  const int64_t grain = 1 + kProducts / (kPanel * p.inputs * (p.block() + 8)), pieces = p.pieces();
+  // Cores differ in speed, so each takes more pieces whenever it is free, and fewer toward the end.
   std::atomic<int64_t> next{0};
-  torch::stable::parallel_for(0, p.panels(), grain, [&](int64_t begin, int64_t end) {
-    if (end - begin == p.panels()) return kernel.multiply(p, scratch.get(), begin, end);
-    const int64_t parts = 2 * p.panels() / (end - begin);
+  torch::stable::parallel_for(0, pieces, grain, [&](int64_t begin, int64_t end) {
+    if (end - begin == pieces) return kernel.multiply(p, scratch.get(), begin, end);
+    const int64_t parts = 2 * pieces / (end - begin);
     while (true) {
-      const int64_t count = std::max((p.panels() - next) / parts, grain);
+      const int64_t count = std::max((pieces - next) / parts, grain);
       const int64_t first = next.fetch_add(count);
-      if (first >= p.panels()) return;
-      kernel.multiply(p, scratch.get(), first, std::min(first + count, p.panels()));
+      if (first >= pieces) return;
+      kernel.multiply(p, scratch.get(), first, std::min(first + count, pieces));
     }
   });
 }
@@ -74,7 +74,7 @@ Tensor product(Tensor x, Tensor codes, std::optional<Tensor> scales, std::option
 
   Tensor y = torch::stable::new_empty(x, shape);
   p.y = static_cast<float*>(y.data_ptr());
-  run(p, kernels()[kernel]);
+  if (p.tokens > 0) run(p, kernels()[kernel]);
   return y;
 }
 

@@ -14,6 +14,8 @@ namespace dlmengine::matmul {
 
 constexpr int kGroup = 32;
 constexpr int kPanel = 32;  // rows of W that are stored interleaved
+constexpr int kBlock = 144;      // the most tokens that share one pass over the weights
+constexpr int kTileTokens = 12;  // a multiple of every register tile's height
 
 enum class Activation { kNone, kGelu, kGeluTanh, kSilu };
 
@@ -37,10 +39,14 @@ struct Product {
 
   int64_t groups() const { return (inputs + kGroup - 1) / kGroup; }
   int64_t panels() const { return ((outputs << is_gated) + kPanel - 1) / kPanel; }
+  int64_t blocks() const { return (tokens + kBlock - 1) / kBlock; }
+  // Tokens in a block. They are evened out, as a small one would wait for memory.
+  int64_t block() const { return ((tokens - 1) / blocks() / kTileTokens + 1) * kTileTokens; }
+  int64_t pieces() const { return blocks() * panels(); }
 };
 
 // `round` fills the scratch memory for a range of tokens. Once all are there, `multiply` writes a
-// range of panels.
+// range of pieces: the first block's panels, then the second's.
 struct Kernel {
   const char* name;
   int64_t (*scratch_bytes)(const Product&);

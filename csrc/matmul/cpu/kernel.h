@@ -77,12 +77,12 @@ struct Prefetch {
   }
 };
 
-using Sums = float[kFloatTokens][kPanel];
+using Sums = float (*)[kPanel];  // a row for each token
 
 // T tokens times the two vectors of a panel's rows that start at `column`.
 template <int Bits, int T>
 void tile(const Group<Bits>* x, const uint8_t* codes, const uint16_t* scales, int64_t groups,
-          Prefetch& prefetch, Sums& sums, int column) {
+          Prefetch& prefetch, Sums sums, int column) {
   using D = Dot<Bits>;
   constexpr int kSteps = kGroup * Bits / 32;
   Floats total[T][kVectors] = {};
@@ -122,18 +122,22 @@ void tile(const Group<Bits>* x, const uint8_t* codes, const uint16_t* scales, in
 // The registers hold one group's sums, so the totals are in memory, and it adds to them.
 template <int T>
 void float_tile(const Group<32>* x, const uint8_t* codes, const uint16_t*, int64_t groups,
-                Prefetch& prefetch, Sums& sums, int column) {
+                Prefetch& prefetch, Sums sums, int column) {
   Prefetch ahead = prefetch;
   for (; groups > 0; --groups, x += kFloatTokens) {
     Floats sum[T][kVectors] = {};
-    ROLLED for (int i = 0; i < kGroup; ++i, codes += kPanel * 4) {
-      if (i % 8 == 0) ahead.advance();
-      Floats w[kVectors];
-      UNROLLED for (int v = 0; v < kVectors; ++v) {
-        w[v] = load<Floats>(codes + (column + v * kLanes) * 4);
-      }
-      UNROLLED for (int t = 0; t < T; ++t) {
-        UNROLLED for (int v = 0; v < kVectors; ++v) sum[t][v] += w[v] * x[t].values[i];
+    const float* two_groups_on = reinterpret_cast<const float*>(x + 2 * kFloatTokens);
+    ROLLED for (int eight = 0; eight < kGroup; eight += 8) {
+      ahead.advance();
+      UNROLLED for (int i = 0; i < 8; ++i, codes += kPanel * 4) {
+        __builtin_prefetch(two_groups_on + (eight + i) * kFloatTokens);
+        Floats w[kVectors];
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          w[v] = load<Floats>(codes + (column + v * kLanes) * 4);
+        }
+        UNROLLED for (int t = 0; t < T; ++t) {
+          UNROLLED for (int v = 0; v < kVectors; ++v) sum[t][v] += w[v] * x[t].values[eight + i];
+        }
       }
     }
     UNROLLED for (int t = 0; t < T; ++t) {
@@ -167,7 +171,7 @@ inline void copy_some(const float* from, int64_t count, float* to) {
 
 // N outputs of each token: a whole panel's, or half as many if one half gates the other.
 template <int N>
-void write(const Product& p, Sums& sums, int64_t token, int count, int64_t panel) {
+void write(const Product& p, Sums sums, int64_t token, int count, int64_t panel) {
   const int64_t first = panel * N;
   float bias[N] = {};
   if (p.bias) copy_some<N>(p.bias + first, p.outputs - first, bias);
@@ -181,48 +185,47 @@ void write(const Product& p, Sums& sums, int64_t token, int count, int64_t panel
   }
 }
 
-// The inputs and the weights in use must stay in the second cache. So tokens go in blocks and, as
-// floats are four times the size, a band of their panels goes through a chunk of groups at a time.
+// One block of tokens. Its inputs and the weights in use must stay in the second cache, so with
+// floats, which are four times the size, a band of panels goes through a chunk of groups at a time.
 template <int Bits>
-void multiply_panels(const Product& p, const Group<Bits>* x, int64_t begin, int64_t end) {
+void multiply_panels(const Product& p, const Group<Bits>* x, int64_t first, int64_t begin,
+                     int64_t end) {
   constexpr bool kIsFloat = Bits == 32;
-  constexpr int kRows = kHeight<Bits>, kWidth = kVectors * kLanes;
-  constexpr int kTiles = kIsFloat ? 12 : 64, kBand = kIsFloat ? 8 : 1;
+  constexpr int kRows = kHeight<Bits>, kWidth = kVectors * kLanes, kBand = kIsFloat ? 12 : 1;
   constexpr int kGroupBytes = kGroup * kPanel * Bits / 8;
   constexpr int kLinesAtOnce = std::min(Bits, 8) * kPanel * 4 / kLine;
+  static_assert(kTileTokens % kRows == 0);
   static constexpr auto tiles = tiles_by_height<Bits>(std::make_index_sequence<kRows>());
   const auto finish = p.is_gated ? write<kPanel / 2> : write<kPanel>;
   const int64_t groups = p.groups(), chunk = kIsFloat ? 24 : groups;
+  const int64_t last = std::min(first + p.block(), p.tokens);
+  const int calls = (last - first + kRows - 1) / kRows * (kPanel / kWidth);
   const auto codes = [&](int64_t panel, int64_t group) {
     return p.codes + (panel * groups + std::min(group, groups)) * kGroupBytes;
   };
-  alignas(kLine) Sums totals[kBand][kIsFloat ? kTiles : 1];
+  alignas(kLine) float totals[kBand][kIsFloat ? kBlock : kRows][kPanel];
 
-  for (int64_t first = 0; first < p.tokens; first += kTiles * kRows) {
-    const int64_t last = std::min(first + kTiles * kRows, p.tokens);
-    const int calls = (last - first + kRows - 1) / kRows * (kPanel / kWidth);
-    for (int64_t band = begin; band < end; band += kBand) {
-      const int64_t band_end = std::min(band + kBand, end);
-      for (int64_t group = 0; group < groups; group += chunk) {
-        const bool is_last = group + chunk >= groups;
-        for (int64_t panel = band; panel < band_end; ++panel) {
-          // The next weights arrive at an even pace while these are used.
-          const bool stays = panel + 1 < band_end;
-          const int64_t next = stays || is_last ? panel + 1 : band;
-          const int64_t from = stays ? group : is_last ? 0 : group + chunk;
-          Prefetch prefetch{codes(next, from), codes(next, next < end ? from + chunk : from),
-                            (kLinesAtOnce + calls - 1) / calls};
-          const uint16_t* scales = kIsFloat ? nullptr : p.scales + panel * groups * kPanel;
-          for (int64_t token = first; token < last; token += kRows) {
-            const int count = std::min<int64_t>(kRows, last - token);
-            Sums& sums = totals[panel - band][kIsFloat ? (token - first) / kRows : 0];
-            if (kIsFloat && group == 0) std::memset(sums, 0, sizeof sums);
-            for (int column = 0; column < kPanel; column += kWidth) {
-              tiles[count - 1](x + token * groups + group * kRows, codes(panel, group), scales,
-                               std::min(chunk, groups - group), prefetch, sums, column);
-            }
-            if (is_last) finish(p, sums, token, count, panel);
+  for (int64_t band = begin; band < end; band += kBand) {
+    const int64_t band_end = std::min(band + kBand, end);
+    for (int64_t group = 0; group < groups; group += chunk) {
+      const bool is_last = group + chunk >= groups;
+      for (int64_t panel = band; panel < band_end; ++panel) {
+        // The next weights arrive at an even pace while these are used.
+        const bool stays = panel + 1 < band_end;
+        const int64_t next = stays || is_last ? panel + 1 : band;
+        const int64_t from = stays ? group : is_last ? 0 : group + chunk;
+        Prefetch prefetch{codes(next, from), codes(next, next < end ? from + chunk : from),
+                          (kLinesAtOnce + calls - 1) / calls};
+        const uint16_t* scales = kIsFloat ? nullptr : p.scales + panel * groups * kPanel;
+        for (int64_t token = first; token < last; token += kRows) {
+          const int count = std::min<int64_t>(kRows, last - token);
+          const Sums sums = totals[panel - band] + (kIsFloat ? token - first : 0);
+          if (kIsFloat && group == 0) std::memset(sums, 0, kRows * sizeof *sums);
+          for (int column = 0; column < kPanel; column += kWidth) {
+            tiles[count - 1](x + token * groups + group * kRows, codes(panel, group), scales,
+                             std::min(chunk, groups - group), prefetch, sums, column);
           }
+          if (is_last) finish(p, sums, token, count, panel);
         }
       }
     }
@@ -245,8 +248,13 @@ void round(const Product& p, void* scratch, int64_t begin, int64_t end) {
   if (p.bits == 4) fill_tokens(p, static_cast<Group<4>*>(scratch), begin, end);
 }
 
-void multiply(const Product& p, const void* scratch, int64_t begin, int64_t end) {
-  if (p.bits == 32) multiply_panels(p, static_cast<const Group<32>*>(scratch), begin, end);
-  if (p.bits == 8) multiply_panels(p, static_cast<const Group<8>*>(scratch), begin, end);
-  if (p.bits == 4) multiply_panels(p, static_cast<const Group<4>*>(scratch), begin, end);
+void multiply(const Product& p, const void* x, int64_t begin, int64_t end) {
+  const int64_t panels = p.panels();
+  for (int64_t block = begin / panels; block * panels < end; ++block) {
+    const int64_t first = block * p.block(), from = std::max<int64_t>(begin - block * panels, 0);
+    const int64_t to = std::min(end - block * panels, panels);
+    if (p.bits == 32) multiply_panels(p, static_cast<const Group<32>*>(x), first, from, to);
+    if (p.bits == 8) multiply_panels(p, static_cast<const Group<8>*>(x), first, from, to);
+    if (p.bits == 4) multiply_panels(p, static_cast<const Group<4>*>(x), first, from, to);
+  }
 }

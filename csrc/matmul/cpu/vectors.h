@@ -16,17 +16,18 @@ inline void store(float* to, Floats value) { std::memcpy(to, &value, sizeof valu
 // Adding this leaves the nearest integer in a float's low bits.
 constexpr float kRounder = 3 << 22;
 
-// e^-|x|, to 2 ulp down to e^-87, where it stays.
+// e^-|x|, to 2 ulp down to e^-80, and then 0: Intel's cores take a hundred cycles over a denormal.
 inline Floats decay(Floats x) {
   x = (Floats)((Words)x | 0x80000000u);
-  x = x < -87.f ? Floats{} - 87.f : x;
+  const Ints is_tiny = x < -80.f;
+  x = is_tiny ? Floats{} : x;
   const Floats shifted = x * 1.44269504f + kRounder, twos = shifted - kRounder;
   const Floats rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
   Floats series = Floats{} + 1.f / 5040;
   UNROLLED for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
     series = series * rest + term;
   }
-  return series * (Floats)(((Words)shifted + 127) << 23);
+  return is_tiny ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
 inline Floats sigmoid(Floats x) {
