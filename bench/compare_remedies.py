@@ -22,7 +22,7 @@ parser.add_argument("-n", type=int, default=30)
 arguments = parser.parse_args()
 arguments.out.mkdir(parents=True, exist_ok=True)
 
-engine = Engine.load(dtype="bfloat16")
+engine = Engine.load()
 pack, blend = engine.pack, Pack.load("roberta-blend")
 panel = Panel(pack.attributes, engine.device)
 sides = {p.name: (a, p, (-1) ** i) for a in pack.attributes.values() for i, p in enumerate(a.poles)}

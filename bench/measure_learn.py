@@ -16,7 +16,7 @@ from dlmengine.judges.text import distinct_bigrams
 from dlmengine.steering.op import DTYPES
 
 SENTENCES = Path(__file__).parent.parent / "examples" / "sentences"
-MOODS = ("angry", "joyful", "sad")
+MOODS = ("angry", "fearful", "joyful", "romantic", "sad")
 # POLE:OTHER takes five sentences of each, and the second five as `against`.
 CASES = [*sorted(path.stem for path in SENTENCES.glob("*.txt")), "sad:joyful"]
 

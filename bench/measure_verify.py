@@ -112,7 +112,7 @@ plain = [row["text"] for row in job("unsteered", [""])[0]]
 
 cpu = torch.device("cpu")
 jury = Jury(Pack.load(load_recipe("roberta").shipped_pack), None, cpu)
-perplexity, other = Perplexity(cpu), Classifier(ZERO_SHOT_MODEL, cpu, torch.bfloat16)
+perplexity, other = Perplexity(cpu), Classifier(ZERO_SHOT_MODEL, cpu, torch.float32)
 plain_perplexity = median(measured("gpt2", plain, perplexity))
 print(f"Unsteered: perplexity {plain_perplexity:.1f}, {mean(map(distinct_bigrams, plain)):.2f}")
 header = ["reach 0.9", "other agrees (by pole)", "of those at 0.9", "confidence", "perplexity ×"]
