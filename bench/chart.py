@@ -15,7 +15,7 @@ OURS, THEIRS = "#1f6fb2", "#a3a9b0"
 NAMES = {
     "published": "published sampler (rewritten), unsteered",
     "dictionary": "our sampler, whole-dictionary hook",
-    "unpacked": "dlmengine without oneDNN, steered",
+    "unpacked": "dlmengine on F.linear, steered",
     "fused": "dlmengine, steered",
     "SAELens": "transformers, SAELens hook",
     "transformers unsteered": "transformers, unsteered",

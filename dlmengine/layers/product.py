@@ -17,7 +17,7 @@ SILU = 3
 EXPANDED_AT_ONCE = 2**26  # any matrix of an 8B model's blocks, but not its head
 WIDTHS = {"float32": FLOATS, "int8": 8, "int4": 4}
 # Only there is the kernel known to beat oneDNN in float32.
-SERVES_FLOATS = extension.product_kernels()[0] == "avx512-vnni"
+SERVES_FLOATS = extension.product_kernels()[0] in ("avx512-vnni", "avx2")
 
 _product = torch.ops.dlmengine.product.default
 
