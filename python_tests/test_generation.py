@@ -34,9 +34,12 @@ def hooked(blocks, saes, pack, steer, weight=lambda: 1, where=lambda x: True):
     stack = ExitStack()
     for layer, sae in saes.items():
 
-        def hook(_, __, x, sae=sae, shift=dense_shift(pack, sae, layer, steer)):  # noqa: B008
+        def hook(_, __, out, sae=sae, shift=dense_shift(pack, sae, layer, steer)):  # noqa: B008
+            is_tuple = isinstance(out, tuple)  # from a block of transformers 4
+            x = out[0] if is_tuple else out
             edited = whole_dictionary_edit(x, sae, shift * weight())
-            return torch.where(torch.as_tensor(where(x))[..., None], edited, x)
+            x = torch.where(torch.as_tensor(where(x))[..., None], edited, x)
+            return (x, *out[1:]) if is_tuple else x
 
         stack.enter_context(blocks[layer].register_forward_hook(hook))
     return stack

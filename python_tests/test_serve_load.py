@@ -109,7 +109,7 @@ def test_hanging_up_frees_the_rows_running_or_waiting(gated, is_streamed):
     assert [len(rows) for rows in gate.passes[1:]] == [1, 1, 1]
     assert server.metric('dlmengine_requests_total{route="/v1/completions",status="499"}') == 1
     assert server.service.taken == server.metric("dlmengine_rows") == 0
-    assert not server.service.worker._watches
+    wait_until(lambda: not server.service.worker._watches)  # it replies first, then forgets
 
 
 def raising_for(length, function, size):
