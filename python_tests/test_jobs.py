@@ -1,5 +1,6 @@
 """Batch jobs in one process: their input, their resuming, and rows that fail."""
 
+import gc
 import json
 import sys
 import tracemalloc
@@ -288,15 +289,24 @@ def test_a_broken_device_stops_the_job_and_marks_no_row(job, batches):
     assert ["error" in row for row in written()] == [False] * 4
 
 
-def test_memory_does_not_grow_with_the_input(tiny_engine, tmp_path):
-    engine, peaks = tiny_engine("roberta"), []
-    for count in (200, 2000):
+def test_memory_does_not_grow_with_the_input(tiny_engine, tmp_path, request):
+    engine = tiny_engine("roberta")
+
+    def peak(count):
         source, output = tmp_path / f"{count}.jsonl", tmp_path / f"{count}.out"
         source.write_text((json.dumps({"prompt": [5, 6], "note": "x" * 2000}) + "\n") * count)
         tracemalloc.start()
         with closing(Inputs.read(str(source))) as inputs, closing(Ledger(output, Rank())) as ledger:
             Job(engine, engine.core.call(keywords={"length": 1}), inputs).write(ledger)
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert len(written(output)) == count
-    assert peaks[1] < 1.25 * peaks[0]
+        return most
+
+    # A full collection empties Python's lists of spare tuples, whose refilling looks like growth.
+    # So a first job fills them, and none is collected meanwhile.
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    peak(2100)
+    assert peak(2000) < 1.25 * peak(200)
