@@ -3,6 +3,7 @@
 import json
 import shutil
 import string
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -121,6 +122,18 @@ def random_pack(
         for name, attribute in pack.attributes.items()
     }
     return replace(pack, attributes=attributes)
+
+
+def plain_hooks(blocks, edits):
+    """A context, from {layer: function of the states}. Blocks of transformers 4 return tuples."""
+    hooks = ExitStack()
+    for layer, edit in edits.items():
+
+        def hook(block, arguments, out, edit=edit):
+            return (edit(out[0]), *out[1:]) if isinstance(out, tuple) else edit(out)
+
+        hooks.enter_context(blocks[layer].register_forward_hook(hook))
+    return hooks
 
 
 def dense_shift(pack, sae, layer, steer):

@@ -3,12 +3,11 @@
 import copy
 import inspect
 import runpy
-from contextlib import ExitStack
 
 import pytest
 import torch
 import transformers
-from support import ROOT, dense_shift, random_pack, random_saes, whole_dictionary_edit
+from support import ROOT, dense_shift, plain_hooks, random_pack, random_saes, whole_dictionary_edit
 from torch import nn
 from torch.testing import assert_close
 
@@ -34,23 +33,11 @@ def llama():
     return tiny_model("LlamaForCausalLM", intermediate_size=48)
 
 
-def hooked(blocks, edits):
-    """Plain hooks, from {layer: function of the states}."""
-    hooks = ExitStack()
-    for layer, edit in edits.items():
-
-        def hook(block, arguments, out, edit=edit):
-            return (edit(out[0]), *out[1:]) if isinstance(out, tuple) else edit(out)
-
-        hooks.enter_context(blocks[layer].register_forward_hook(hook))
-    return hooks
-
-
 def papers_hooks(blocks, steer=STEER):
     def edit_at(n):
         return lambda x: whole_dictionary_edit(x, SAES[n], dense_shift(PACK, SAES[n], n, steer))
 
-    return hooked(blocks, {n: edit_at(n) for n in PACK.layers})
+    return plain_hooks(blocks, {n: edit_at(n) for n in PACK.layers})
 
 
 def tokens(model, ids=IDS, **options):
@@ -189,7 +176,7 @@ def test_the_example_on_smollm2_equals_a_plain_hook(capsys):
     assert plain[10:] != steered[10:]
     model, strength = example["model"], example["STRENGTH"]
     edits = {n: lambda x, v=v: x + strength * v for n, v in example["vectors"].items()}
-    with hooked(model.model.layers, edits):
+    with plain_hooks(model.model.layers, edits):
         assert steered == f"steered   {example['answer']()!r}"
 
 

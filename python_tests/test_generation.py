@@ -1,7 +1,7 @@
 """`Engine.generate` and `stream`: steering, batches, seeds and threads."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from support import (
     SETTINGS,
     dense_shift,
     mixed_requests,
+    plain_hooks,
     random_pack,
     random_saes,
     whole_dictionary_edit,
@@ -31,18 +32,13 @@ each_setting = pytest.mark.parametrize(("family", "settings"), SETTINGS, ids=str
 
 def hooked(blocks, saes, pack, steer, weight=lambda: 1, where=lambda x: True):
     """The paper's whole-dictionary hooks, as a context."""
-    stack = ExitStack()
-    for layer, sae in saes.items():
 
-        def hook(_, __, out, sae=sae, shift=dense_shift(pack, sae, layer, steer)):  # noqa: B008
-            is_tuple = isinstance(out, tuple)  # from a block of transformers 4
-            x = out[0] if is_tuple else out
-            edited = whole_dictionary_edit(x, sae, shift * weight())
-            x = torch.where(torch.as_tensor(where(x))[..., None], edited, x)
-            return (x, *out[1:]) if is_tuple else x
+    def edit(layer, x):
+        shift = dense_shift(pack, saes[layer], layer, steer) * weight()
+        edited = whole_dictionary_edit(x, saes[layer], shift)
+        return torch.where(torch.as_tensor(where(x))[..., None], edited, x)
 
-        stack.enter_context(blocks[layer].register_forward_hook(hook))
-    return stack
+    return plain_hooks(blocks, {layer: partial(edit, layer) for layer in saes})
 
 
 def test_real_roberta_writes_what_transformers_writes_under_the_hook(
