@@ -17,7 +17,7 @@ test: install
 
 # Downloads no model. It fails where there is no GPU, rather than skipping everything.
 gpu-check: install
-	$(BIN)/python -c "from dlmengine.engine.devices import choose_device; choose_device('cuda')"
+	$(BIN)/python -c "from dlmengine.loading.device import choose_device; choose_device('cuda')"
 	$(BIN)/dlmengine doctor
 	$(BIN)/pytest -m gpu
 	$(BIN)/pytest bench/test_gpu_speed.py --benchmark-quiet

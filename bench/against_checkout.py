@@ -50,7 +50,7 @@ def work_for_the_parent(folder):
 
 
 def compare(other, works, repeat, setting, busy):
-    from dlmengine.latency.timing import ratio, turn_order
+    from dlmengine.bench.timing import ratio, turn_order
 
     workers = {
         name: subprocess.Popen(

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from dlmengine.errors import Error, InputError, check_format
-from dlmengine.files import read_json
+from dlmengine.io.files import read_json
 
 FORMAT = 1
 OURS, THEIRS = "#1f6fb2", "#a3a9b0"

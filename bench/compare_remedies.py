@@ -12,9 +12,9 @@ import torch
 
 from dlmengine import Engine, Pack
 from dlmengine.cli.output import print_table
-from dlmengine.evaluate.metrics import summarize
-from dlmengine.evaluate.trials import Condition, Trials
 from dlmengine.judges.models import Panel
+from dlmengine.sweep.metrics import summarize
+from dlmengine.sweep.trials import Condition, Trials
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the samples")
@@ -59,7 +59,7 @@ def strongest(count):
 
 
 def scored(chosen, steer, **sampling):
-    path, prompts = arguments.out / "samples.jsonl", engine.core.recipe.sweep["prompts"]
+    path, prompts = arguments.out / "samples.jsonl", engine.recipe.sweep["prompts"]
     trials = Trials(engine, panel, path, prompts, {"cache": "dual"} | sampling, seed=7)
     return trials.run([Condition(chosen, steer)], arguments.n, "Measuring")[0]
 

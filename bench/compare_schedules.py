@@ -14,7 +14,6 @@ import numpy as np
 
 from dlmengine import Engine, Pack
 from dlmengine.cli.output import print_table, say
-from dlmengine.evaluate.metrics import interval
 from dlmengine.fit.dynamics import measure_dynamics
 from dlmengine.fit.pipeline import with_poles
 from dlmengine.fit.sensitivity import Twins, measure_sensitivity
@@ -22,6 +21,7 @@ from dlmengine.fit.settings import FitSettings
 from dlmengine.judges.models import Panel
 from dlmengine.steering import optimal
 from dlmengine.steering.schedule import resolve
+from dlmengine.sweep.metrics import interval
 
 SAMPLING = {"sampler": "ancestral", "length": 16, "steps": 16}
 
@@ -72,8 +72,8 @@ def compare(twins, pack, pole, score, samples):
     base = measured.strength / len(measured.cost) ** 0.5
     uniform = run("uniform", base)
     for schedule in ("uniform", "adaptive", "optimal"):
-        (dose,) = resolve(pack, {pole.name: 1}, schedule)
-        weights = np.resize(np.abs(dose.alpha).mean(1), len(measured.cost)).tolist()
+        (spec,) = resolve(pack, {pole.name: 1}, schedule)
+        weights = np.resize(np.abs(spec.alpha).mean(1), len(measured.cost)).tolist()
         strength = base * optimal.equal_cost_factor(weights, measured.cost)
         outcome = run(schedule, float(strength))
         gain = outcome.score - plain.score

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from dlmengine.engine.devices import choose_device
-from dlmengine.files import write_json
-from dlmengine.latency.run import describe_machine
-from dlmengine.latency.subject import load_subject
-from dlmengine.latency.timing import ratio
+from dlmengine.bench.run import describe_machine
+from dlmengine.bench.subject import load_subject
+from dlmengine.bench.timing import ratio
+from dlmengine.io.files import write_json
+from dlmengine.loading.device import choose_device
 
 FORMAT = 1
 CASES = pytest.StashKey[list]()

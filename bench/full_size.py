@@ -14,7 +14,7 @@ from pathlib import Path
 import random_llada
 
 from dlmengine import Engine
-from dlmengine.latency import hooks
+from dlmengine.bench import hooks
 from dlmengine.layers.packed import FORMATS
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -30,7 +30,7 @@ if is_new:
 
 started = time.perf_counter()
 engine = Engine.load(source, device="cpu", weights=arguments.weights)
-engine.pack = hooks.random_pack(engine.core.model.spec.width, engine.core.recipe.fit["layers"])
+engine.pack = hooks.random_pack(engine.model.spec.width, engine.recipe.fit["layers"])
 loaded = time.perf_counter()
 settings = {"length": 64, "block": 32, "steps": arguments.steps, "cache": "dual", "seed": 0}
 [sample] = engine.generate(list(random_llada.WORDS), steer=list(hooks.ATTRIBUTES), **settings)

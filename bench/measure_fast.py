@@ -11,9 +11,9 @@ import numpy as np
 
 from dlmengine import Engine
 from dlmengine.cli.output import print_table
-from dlmengine.evaluate.metrics import interval, summarize
-from dlmengine.evaluate.trials import Condition, Trials
 from dlmengine.judges.models import Panel
+from dlmengine.sweep.metrics import interval, summarize
+from dlmengine.sweep.trials import Condition, Trials
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the samples")
@@ -24,7 +24,7 @@ parser.add_argument("--steer", nargs="+", default=["positive", "sports", "formal
 arguments = parser.parse_intermixed_args()
 
 engine = Engine.load()
-panel, prompts = Panel(engine.pack.attributes, engine.device), engine.core.recipe.sweep["prompts"]
+panel, prompts = Panel(engine.pack.attributes, engine.device), engine.recipe.sweep["prompts"]
 arguments.out.mkdir(parents=True, exist_ok=True)
 
 

@@ -38,7 +38,7 @@ for case in arguments.cases:
 if not arguments.n:
     raise SystemExit
 
-openings = engine.core.recipe.sweep["prompts"]
+openings = engine.recipe.sweep["prompts"]
 prompts = [openings[i % len(openings)] for i in range(arguments.n)]
 judge = Classifier(ZERO_SHOT_MODEL, engine.device, DTYPES[arguments.judge_dtype])
 perplexity = Perplexity(engine.device)

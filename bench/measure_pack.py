@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dlmengine import Engine
 from dlmengine.cli.output import print_table
-from dlmengine.evaluate.metrics import summarize
-from dlmengine.evaluate.trials import Condition, Trials
 from dlmengine.judges.models import Panel
+from dlmengine.sweep.metrics import summarize
+from dlmengine.sweep.trials import Condition, Trials
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the samples")
@@ -19,7 +19,7 @@ parser.add_argument("-n", type=int, default=50)
 arguments = parser.parse_args()
 
 engine = Engine.load(pack=arguments.pack)
-pack, prompts = engine.pack, engine.core.recipe.sweep["prompts"]
+pack, prompts = engine.pack, engine.recipe.sweep["prompts"]
 steerings = [[], *([pole] for pole in pack.poles)]
 if len(pack.attributes) > 1:
     steerings.append(pack.poles[::2])

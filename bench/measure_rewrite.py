@@ -8,10 +8,11 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from statistics import fmean, median
 
-from dlmengine import Engine, Request, tables
+from dlmengine import Engine, Request
 from dlmengine.cli.output import print_table
-from dlmengine.engine.rewrite import TEMPERATURE, pieces, rewriting
+from dlmengine.io import tables
 from dlmengine.judges.models import Panel
+from dlmengine.rewriting.rewrite import TEMPERATURE, Rewriter, RewriteRow, pieces, rewrite_options
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).parent / "opinions.tsv")
@@ -37,9 +38,10 @@ def kept(original, text):
 table, confidence = [], panel.confidence(texts)
 for pole in ("positive", "negative"):
     originals = [text for text, score in zip(texts, confidence[pole], strict=True) if score < 0.5]
-    call = rewriting(engine.core, pole, seed=0)
-    tasks = [call.task(Request(text), i) for i, text in enumerate(originals)]
-    rows = sorted(engine.core.finished(call.pack, tasks), key=lambda row: row.key)
+    options, rewriter = rewrite_options(engine, pole, seed=0), Rewriter(engine)
+    tasks = [rewriter.task(options, Request(text), i) for i, text in enumerate(originals)]
+    rows = list(map(RewriteRow, tasks))
+    list(engine.runner.run(options.pack, rows, engine.runner.limits_for(tasks)))
     masked = [with_gaps(row) for row in rows]
     unsteered = [
         engine.generate(text, temperature=TEMPERATURE, seed=i)[0].text if "[MASK]" in text else text

@@ -17,11 +17,11 @@ import torch
 
 from dlmengine import Pack
 from dlmengine.cli.output import print_table
-from dlmengine.engine.recipe import load_recipe
-from dlmengine.evaluate.store import Log
-from dlmengine.judges.jury import Jury
+from dlmengine.io.log import Log
 from dlmengine.judges.models import ZERO_SHOT_MODEL, Classifier, Perplexity
+from dlmengine.judges.poles import PoleJudges
 from dlmengine.judges.text import distinct_bigrams
+from dlmengine.loading.recipe import load_recipe
 
 LEAST = 0.9
 JOBS = {
@@ -69,7 +69,7 @@ def own_scores(rows):
     poles = list(rows[0]["steer"])
     if rows[0]["scores"]:
         return {pole: [row["scores"][pole] for row in rows] for pole in poles}
-    jury.seat(poles)
+    jury.load(poles)
     texts = [row["text"] for row in rows]
     return {
         p: measured(p, texts, lambda part, p=p: [s[p] for s in jury(part, [[p]] * len(part))])
@@ -111,7 +111,7 @@ runs = {
 plain = [row["text"] for row in job("unsteered", [""])[0]]
 
 cpu = torch.device("cpu")
-jury = Jury(Pack.load(load_recipe("roberta").shipped_pack), None, cpu)
+jury = PoleJudges(Pack.load(load_recipe("roberta").shipped_pack), None, cpu)
 perplexity, other = Perplexity(cpu), Classifier(ZERO_SHOT_MODEL, cpu, torch.float32)
 plain_perplexity = median(measured("gpt2", plain, perplexity))
 print(f"Unsteered: perplexity {plain_perplexity:.1f}, {mean(map(distinct_bigrams, plain)):.2f}")

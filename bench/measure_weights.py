@@ -16,10 +16,10 @@ import torch
 
 from dlmengine import Engine
 from dlmengine.cli.output import print_table
-from dlmengine.evaluate.trials import Condition, Trials
+from dlmengine.io.tables import read_rows
 from dlmengine.judges.models import Panel
 from dlmengine.layers.packed import FORMATS
-from dlmengine.tables import read_rows
+from dlmengine.sweep.trials import Condition, Trials
 
 TEXTS, TOKENS = 96, 64
 
@@ -37,7 +37,7 @@ def logits(floats, arguments):
     noise = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0))
     masked = noise < torch.linspace(0.1, 0.9, len(ids))[:, None]
     masked[:, [0, -1]] = False
-    ids[masked] = floats.core.model.spec.mask_id
+    ids[masked] = floats.model.spec.mask_id
 
     def predictions(engine):
         parts = zip(ids.split(8), masked.split(8), strict=True)
@@ -53,7 +53,7 @@ def logits(floats, arguments):
 
 
 def poles(floats, arguments):
-    pack, prompts = floats.pack, floats.core.recipe.sweep["prompts"]
+    pack, prompts = floats.pack, floats.recipe.sweep["prompts"]
     chosen, panel = arguments.pole or pack.poles, Panel(pack.attributes, floats.device)
     arguments.path.mkdir(parents=True, exist_ok=True)
 

@@ -20,9 +20,10 @@ import torch
 from turns import in_turn
 
 from dlmengine import Engine
-from dlmengine.latency import hooks
-from dlmengine.latency.subject import steered_layers
-from dlmengine.latency.timing import ratio
+from dlmengine.bench import hooks
+from dlmengine.bench.subject import steered_layers
+from dlmengine.bench.timing import ratio
+from dlmengine.tasks.inputs import whole_pass
 
 RIVALS = {"int8": "Q8_0", "int4": "Q4_0"}
 STEER = list(hooks.ATTRIBUTES)
@@ -64,11 +65,11 @@ def timed(work, times=1):
 
 def race(engine, theirs, whole_samples):
     """Each method's turn, and the pairs to compare."""
-    model = engine.core.model
-    layers = steered_layers(engine.core.recipe, model.spec.depth)
+    model = engine.model
+    layers = steered_layers(engine.recipe, model.spec.depth)
     engine.pack = hooks.random_pack(model.spec.width, layers)
     edits = {n: hooks.op_edit(engine.pack, STEER, n, engine.device) for n in layers}
-    run = engine.core.inputs([prompt(CANVAS)], None, None)
+    run = whole_pass(engine.model, engine.codec, [prompt(CANVAS)], None, None)
     run = run._replace(taps=[lambda x, layer, _: layer in edits and edits[layer](x)])
     every_logit = torch.inference_mode()(lambda: model.head(model(run)))
     settings = {"length": LENGTH, "block": BLOCK, "steps": STEPS, "temperature": 1, "seed": 0}

@@ -11,10 +11,10 @@ import zlib
 import torch
 from safetensors.torch import save_file
 
-from dlmengine.backbones import Checkpoint
-from dlmengine.backbones.loading import dry_run
-from dlmengine.engine.recipe import load_recipe
-from dlmengine.files import write_json
+from dlmengine.io.files import write_json
+from dlmengine.loading.backbone import dry_run
+from dlmengine.loading.checkpoint import Checkpoint
+from dlmengine.loading.recipe import load_recipe
 
 WORDS = range(16, 80)  # the ids that a prompt for llama.cpp may use
 GGUF_NAMES = {

@@ -3,9 +3,9 @@
 import pytest
 from turns import step_by_step, whole_runs
 
-from dlmengine.latency.share import op_share
-from dlmengine.latency.subject import load_subject
-from dlmengine.latency.workload import Workload
+from dlmengine.bench.share import op_share
+from dlmengine.bench.subject import load_subject
+from dlmengine.bench.workload import Workload
 
 
 def test_caches(case):

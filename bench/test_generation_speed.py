@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 from turns import step_by_step, whole_runs
 
-from dlmengine.latency.hooks import ATTRIBUTES
-from dlmengine.latency.memory import peak_bytes
-from dlmengine.latency.share import op_share
-from dlmengine.latency.workload import Workload
+from dlmengine.bench.hooks import ATTRIBUTES
+from dlmengine.bench.memory import peak_bytes
+from dlmengine.bench.share import op_share
+from dlmengine.bench.workload import Workload
 
 # Depth, tokens, steps and rounds. A step's cost hardly depends on their number, so runs are short.
 OVERHEAD = {

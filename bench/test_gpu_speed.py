@@ -6,10 +6,10 @@ import pytest
 import torch
 from turns import in_turn, random_states, whole_runs
 
-from dlmengine.latency import hooks
-from dlmengine.latency.share import op_share
-from dlmengine.latency.timing import now
-from dlmengine.latency.workload import Workload
+from dlmengine.bench import hooks
+from dlmengine.bench.share import op_share
+from dlmengine.bench.timing import now
+from dlmengine.bench.workload import Workload
 from dlmengine.runtime.capture import Capturer
 
 pytestmark = [

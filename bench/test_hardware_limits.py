@@ -12,8 +12,8 @@ import pytest
 import torch
 from turns import edits_in_turn, random_states
 
-from dlmengine.latency import hooks
-from dlmengine.latency.workload import SEED, Workload
+from dlmengine.bench import hooks
+from dlmengine.bench.workload import SEED, Workload
 from dlmengine.layers.linear import Linear
 
 CPU, STEER = torch.device("cpu"), list(hooks.ATTRIBUTES)
@@ -103,7 +103,7 @@ def test_step_against_limits(case, limits, rows, length):
         counts["operations"] += 2 * per_output * output.numel()
         counts["moved"] += per_output * output.shape[-1] * output.element_size()
 
-    linears, handles = [m for m in work.engine.core.model.modules() if isinstance(m, Linear)], []
+    linears, handles = [m for m in work.engine.model.modules() if isinstance(m, Linear)], []
     second_step(lambda: handles.extend(m.register_forward_hook(count) for m in linears))
     for handle in handles:
         handle.remove()

@@ -13,7 +13,7 @@ def test_job_overhead(case, tmp_path, monkeypatch):
     """Both times come from one run, so the machine's drift cancels."""
     engine = Engine.load()
     rows, length, batch_size = case.size((40, 28, 8), (4, 2, 2))
-    prompts = engine.core.recipe.sweep["prompts"]
+    prompts = engine.recipe.sweep["prompts"]
     source = tmp_path / "prompts.jsonl"
     lines = (json.dumps({"prompt": prompts[i % len(prompts)], "id": i}) for i in range(rows))
     source.write_text("\n".join(lines))
@@ -35,11 +35,11 @@ def test_job_overhead(case, tmp_path, monkeypatch):
             closing(Inputs.read(str(source))) as inputs,
             closing(Ledger(output, Rank(), overwrite=True)) as ledger,
         ):
-            call = engine.core.call(seed=seed, keywords={"length": length})
+            call = engine.options(seed=seed, keywords={"length": length})
             Job(engine, call, inputs, batch_size=batch_size).write(ledger)
         return {"job": time.perf_counter() - started, "engine": sum(inside)}
 
-    label = f"{engine.core.identity.id}: {rows} × {length}, batches of {batch_size}"
+    label = f"{engine.identity.id}: {rows} × {length}, batches of {batch_size}"
     case.time(label, play, rounds=3, warm_up=False)
     case.ratio("job", "engine", at_most=1.03)
     assert len(output.read_text().splitlines()) == rows

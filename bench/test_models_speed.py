@@ -12,10 +12,10 @@ from turns import in_turn, random_states, step_by_step
 from dlmengine.backbones.families import parsed
 from dlmengine.backbones.llada2 import Mixture
 from dlmengine.backbones.weights import Weights
-from dlmengine.engine.recipe import load_recipe
-from dlmengine.latency.share import op_share
-from dlmengine.latency.subject import load_subject
-from dlmengine.latency.workload import Workload
+from dlmengine.bench.share import op_share
+from dlmengine.bench.subject import load_subject
+from dlmengine.bench.workload import Workload
+from dlmengine.loading.recipe import load_recipe
 
 TINY_EXPERTS = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 32}
 

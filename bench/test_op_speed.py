@@ -4,7 +4,7 @@ import pytest
 import torch
 from turns import edits_in_turn, random_states
 
-from dlmengine.latency import hooks
+from dlmengine.bench import hooks
 from dlmengine.steering.op import DTYPES, extension
 
 CPU, STEER = torch.device("cpu"), list(hooks.ATTRIBUTES)

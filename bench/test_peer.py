@@ -6,9 +6,9 @@ import pytest
 import torch
 from turns import whole_runs
 
-from dlmengine.latency.hooks import check_edit, hooked
-from dlmengine.latency.subject import load_subject
-from dlmengine.latency.workload import Method, Workload
+from dlmengine.bench.hooks import check_edit, hooked
+from dlmengine.bench.subject import load_subject
+from dlmengine.bench.workload import Method, Workload
 
 sae_lens = pytest.importorskip("sae_lens", reason='needs the peer extra: pip install ".[peer]"')
 
@@ -28,7 +28,7 @@ def peer_method(work, model, edits):
 
     It shows the model the same short canvas as ours, and draws only where a token can be revealed.
     """
-    spec, sampling, task = work.engine.core.model.spec, work.sampling, work.tasks[0]
+    spec, sampling, task = work.engine.model.spec, work.sampling, work.tasks[0]
     assert work.steps == sampling.length and sampling.order == "low_confidence"
     stop = task.given + sampling.length
 
@@ -67,7 +67,7 @@ def peer():
     from transformers import RobertaForMaskedLM
 
     subject = load_subject(device="cpu")
-    identity = subject.engine.core.identity
+    identity = subject.engine.identity
     model = RobertaForMaskedLM.from_pretrained(identity.id, revision=identity.revision).eval()
     greedy = Workload(subject, length=12, temperature=0.0)
     edits = {layer: sae_lens_edit(hook) for layer, hook in greedy.hooks("dictionary").items()}

@@ -52,7 +52,7 @@ def test_throughput(case, servers):
     texts are hard on a server, as its own work is by the request."""
     engine = Engine.load()
     clients, each, length = case.size((CLIENTS, 2, 8), (2, 1, 2))
-    prompts, count = engine.core.recipe.sweep["prompts"], clients * each
+    prompts, count = engine.recipe.sweep["prompts"], clients * each
     bodies = [
         {"prompt": prompts[i % len(prompts)], "steer": own_steering(i, engine.pack.poles)}
         for i in range(count)
@@ -96,7 +96,7 @@ def test_throughput(case, servers):
             health.append(time.perf_counter() - started)
         wait(load)
 
-        label = f"{engine.core.identity.id}: {clients} clients × {each} requests of {length} tokens"
+        label = f"{engine.identity.id}: {clients} clients × {each} requests of {length} tokens"
         case.time(label, in_turn(turns), rounds=10, warm_up=False)
 
     case.ratio("generate", "server", at_least=0.9)

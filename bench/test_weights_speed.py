@@ -6,9 +6,9 @@ import pytest
 import torch
 from turns import edits_in_turn, random_states, step_by_step, whole_runs
 
-from dlmengine.latency.share import op_share
-from dlmengine.latency.subject import load_subject
-from dlmengine.latency.workload import Workload
+from dlmengine.bench.share import op_share
+from dlmengine.bench.subject import load_subject
+from dlmengine.bench.workload import Workload
 from dlmengine.layers.linear import Linear
 from dlmengine.layers.packed import GROUP, Arena, Packed
 from dlmengine.layers.product import WIDTHS, kernel_product

@@ -5,8 +5,8 @@ import time
 
 import torch
 
-from dlmengine.latency.timing import turn_order
-from dlmengine.latency.workload import SEED, pass_by_pass
+from dlmengine.bench.timing import turn_order
+from dlmengine.bench.workload import SEED, pass_by_pass
 
 SECONDS_A_TURN = 0.02
 MOST_CALLS = 200

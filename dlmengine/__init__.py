@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from dlmengine.errors import Error
 
 if TYPE_CHECKING:
-    from dlmengine.engine import Engine, Request, Sample
+    from dlmengine.engine import Engine
     from dlmengine.sae import load_sae
     from dlmengine.steering import Pack, Steering
+    from dlmengine.tasks.requests import Request, Sample
 
 __version__ = "0.1.0"
 __all__ = ["Engine", "Error", "Pack", "Request", "Sample", "Steering", "load_sae"]

@@ -28,6 +28,10 @@ class BuildError(Error):
     """The compiled extension is missing, broken, or lacks the device asked for."""
 
 
+class FaultError(Error):
+    """A row failed through no fault of its input. The log has the cause."""
+
+
 class NumericError(Error, ArithmeticError):
     """The model's states or logits are no longer finite."""
 

@@ -40,4 +40,4 @@ def write_rows(path, rows):
 def small_settings(engine, corpus, attribute=(), **changes):
     attributes = {"letters": {"poles": ["early", "late"], "corpus": str(corpus), **dict(attribute)}}
     changes = SMALL | {"attributes": attributes} | changes
-    return fit_settings(engine.core.recipe, engine.core.model.spec, changes, quick=True)
+    return fit_settings(engine.recipe, engine.model.spec, changes, quick=True)

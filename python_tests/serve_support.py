@@ -10,9 +10,9 @@ from http.client import HTTPConnection
 from json import dumps, loads
 from typing import NamedTuple
 
-from dlmengine.engine.service import Service
 from dlmengine.serve.access import Access, bound
 from dlmengine.serve.server import Server
+from dlmengine.serve.service import Service
 
 HOST = "127.0.0.1"
 PATIENCE = 120  # seconds; only a failing test waits so long
@@ -87,7 +87,7 @@ def wait_until(condition):
 @contextmanager
 def in_thread(engine, access=None, name=None, batch_size=8, queue=56, **options):
     """A server in this process, so that a test can reach into `client.service`."""
-    with Service(engine.core, batch_size, queue, **options) as service, bound(HOST, 0) as listener:
+    with Service(engine, batch_size, queue, **options) as service, bound(HOST, 0) as listener:
         server = Server(service, access or Access(), name)
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

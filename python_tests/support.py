@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from dlmengine import Pack, Request
-from dlmengine.backbones.loading import dry_run
+from dlmengine.loading.backbone import dry_run
 from dlmengine.sae import SAE
 from dlmengine.steering import op
 from dlmengine.steering.records import Calibration, Pole

@@ -14,6 +14,7 @@ from dlmengine import Error, Pack, Request, Steering, analysis
 from dlmengine.backbones.base import noise_level
 from dlmengine.fit.dynamics import Trajectory, trajectories
 from dlmengine.sae import SAE
+from dlmengine.tasks.task import make_task
 
 
 def pack_of(rows, **shifts):
@@ -127,12 +128,12 @@ def test_layer_windows():
 @pytest.mark.parametrize("family", MODELS)
 def test_words_are_read_through_all_that_precedes_the_unembedding(tiny_engine, family, monkeypatch):
     engine = tiny_engine(family)
-    head, ids = engine.core.model.head, engine.core.codec.ids("qz")
+    head, ids = engine.model.head, engine.codec.ids("qz")
     with torch.no_grad():
         rows = (head(torch.eye(WIDTH)) - head(torch.zeros(1, WIDTH))).T[ids]
     if family in ("llada", "dream"):  # only a norm comes first, as the paper assumes
         assert analysis.promoted_words(engine, rows, 1) == [["q"], ["z"]]
-    monkeypatch.setattr(engine.core.model, "finish", lambda x, context: x.flip(-1))
+    monkeypatch.setattr(engine.model, "finish", lambda x, context: x.flip(-1))
     assert analysis.promoted_words(engine, rows.flip(-1), 1) == [["q"], ["z"]]
 
 
@@ -140,11 +141,11 @@ def test_words_are_read_through_all_that_precedes_the_unembedding(tiny_engine, f
 @pytest.mark.parametrize("family", MODELS)
 def test_the_lens_is_the_prediction_of_the_model_cut_off_there(tiny_engine, family, layer):
     engine = tiny_engine(family)
-    spec = engine.core.model.spec
-    start = torch.tensor(engine.core.codec.framed("abcdefghij", 12))
+    spec = engine.model.spec
+    start = torch.tensor(engine.codec.framed("abcdefghij", 12))
     start[3:7] = spec.mask_id
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(engine.core.model._modules, "blocks", engine.core.model.blocks[: layer + 1])
+        patch.setitem(engine.model._modules, "blocks", engine.model.blocks[: layer + 1])
         logits = engine.logits(start[None], sigma=noise_level(torch.tensor(0.7)))[0]
     logits[:, list(spec.barred_ids)] = -torch.inf
     end = start.clone()
@@ -163,8 +164,8 @@ def test_the_lens_follows_a_canvas_that_grows(tiny_engine):
     """Greedy blocks of one token, with no lookahead, reveal what the last layer names."""
     engine = tiny_engine("roberta")
     sampling = {"length": 4, "block": 1, "lookahead": 0, "temperature": 0.0}
-    call = engine.core.call(seed=0, keywords=sampling)
-    tasks = [call.task(Request(prompt), 0) for prompt in ("a", "longer")]
+    call = engine.options(seed=0, keywords=sampling)
+    tasks = [make_task(call, Request(prompt), 0) for prompt in ("a", "longer")]
     agreement = analysis.logit_lens(engine, trajectories(engine, call, tasks, 5))
     assert agreement[-1, :4].tolist() == [1, 1, 1, 1]
 

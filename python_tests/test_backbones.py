@@ -18,8 +18,9 @@ from support import (
 from torch.testing import assert_close
 
 from dlmengine import Engine, Steering
-from dlmengine.backbones import Checkpoint, load_backbone
 from dlmengine.layers.passes import Tokens
+from dlmengine.loading.backbone import load_backbone
+from dlmengine.loading.checkpoint import Checkpoint
 
 DIT, LLAMA = {"atol": 5e-5, "rtol": 5e-5}, {"atol": 5e-4, "rtol": 0}
 STEER = {"positive": 1.5, "business": 2.0, "formal": -1.0}
@@ -31,11 +32,11 @@ def oracle(family):
 
 def some_ids(engine, *shape):
     ids = torch.randint(4, 60, shape, generator=torch.Generator().manual_seed(0))
-    return ids.masked_fill(ids % 3 == 0, engine.core.model.spec.mask_id)
+    return ids.masked_fill(ids % 3 == 0, engine.model.spec.mask_id)
 
 
 def forward(engine, ids, steer=None, pack=None, at=None):
-    model = engine.core.model
+    model = engine.model
     run = model.whole(ids, sigma=torch.full((len(ids),), 0.7))
     if steer is not None:
         steering = Steering(pack, steer)
@@ -51,9 +52,7 @@ def forward(engine, ids, steer=None, pack=None, at=None):
 def test_logits_and_residuals_match_the_oracle(family, tuned):
     expected = oracle(family)
     engine = Engine.load(DATA / family, device="cpu")
-    engine.core.model = load_backbone(
-        Checkpoint(DATA / family), engine.device, engine.dtype, tuned
-    )[0]
+    engine.model = load_backbone(Checkpoint(DATA / family), engine.device, engine.dtype, tuned)[0]
     key, tolerance = ("residual", DIT) if "sigma" in expected else ("resid", LLAMA)
     ids, sigma = expected["input_ids"], expected.get("sigma")
     assert_close(engine.logits(ids, sigma=sigma), expected["logits"], **tolerance)
@@ -104,7 +103,7 @@ def test_steering_a_block_equals_the_whole_dictionary_hook(tiny_engine, family, 
     engine = tiny_engine(family)
     pack, sae, ids = random_pack(layers=[layer]), random_saes()[layer], some_ids(engine, 2, 11)
     shift = dense_shift(pack, sae, layer, STEER)
-    block = engine.core.model.blocks[layer]
+    block = engine.model.blocks[layer]
     with block.register_forward_hook(lambda _, __, x: whole_dictionary_edit(x, sae, shift)):
         expected = forward(engine, ids)
     assert_close(forward(engine, ids, STEER, pack), expected, **DIT)
@@ -125,7 +124,7 @@ def test_zero_strength_is_no_steering_bit_for_bit(tiny_engine, family):
 
 def test_states_runs_no_further_than_it_must(tiny_engine):
     engine, calls = tiny_engine("llada"), []
-    with engine.core.model.blocks[2].register_forward_pre_hook(lambda *_: calls.append(1)):
+    with engine.model.blocks[2].register_forward_pre_hook(lambda *_: calls.append(1)):
         assert list(engine.states([[1, 2, 3]], layers=[1])) == [1]
     assert not calls
 

@@ -12,7 +12,9 @@ from torch.testing import assert_close
 from dlmengine import Engine, Request, Steering
 from dlmengine.errors import InputError
 from dlmengine.layers import attention
-from dlmengine.runtime import Room, starts
+from dlmengine.runtime import BatchLimits, Row
+from dlmengine.runtime import prefixes as starts
+from dlmengine.tasks.task import make_task
 
 PACK = random_pack()
 STEER = {"positive": 1.5, "business": 2.0}
@@ -30,7 +32,7 @@ def tokens_run(engine, *arguments, **keywords):
     """The samples, and how many tokens each pass computed."""
     counts = []
     count = lambda _, inputs: counts.append(inputs[0].shape[:-1].numel())  # noqa: E731
-    with engine.core.model.blocks[0].register_forward_pre_hook(count):
+    with engine.model.blocks[0].register_forward_pre_hook(count):
         return engine.generate(*arguments, **keywords), counts
 
 
@@ -39,7 +41,7 @@ def tokens_run(engine, *arguments, **keywords):
 def test_cached_equals_uncached_when_steered(engine_of, recipe, positions):
     engine = engine_of(recipe)
     options = SMALL[recipe] | {"length": 10, "seed": 0, "temperature": 0.8, "ban_eos": True}
-    options |= {"positions": positions, "guidance": 0.5 * engine.core.model.spec.has_mask}
+    options |= {"positions": positions, "guidance": 0.5 * engine.model.spec.has_mask}
     cached, few = tokens_run(engine, LONG[:9], steer=STEER, **options)
     plain, many = tokens_run(engine, LONG[:9], steer=STEER, cache=None, **options)
     assert cached == plain and 2 * sum(few) < sum(many)
@@ -48,7 +50,7 @@ def test_cached_equals_uncached_when_steered(engine_of, recipe, positions):
 
 def test_steered_causal_tokens_are_those_of_a_plain_loop(engine_of):
     engine, ids, steering = engine_of("causal"), LONG[:5], Steering(PACK, STEER)
-    model = engine.core.model
+    model = engine.model
     for _ in range(8):
         run = model.whole(torch.tensor([ids]))._replace(taps=[lambda x, n, _: steering(x, n)])
         ids = [*ids, int(model.head(model(run))[0, -1, :91].argmax())]
@@ -59,17 +61,19 @@ def test_steered_causal_tokens_are_those_of_a_plain_loop(engine_of):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_row_depends_on_no_batchmate_admission_or_abort(engine_of, recipe):
     """Many prompts start alike, and the pool is small, so that starts are shared and lost."""
-    core, rng, tasks = engine_of(recipe).core, random.Random(0), []
+    engine, rng, tasks = engine_of(recipe), random.Random(0), []
     for seed in range(12):
         keywords = SMALL[recipe] | ({"cache": None} if seed % 6 == 5 else {})
-        call = core.call(keywords=keywords | {"temperature": rng.choice([0, 1.0])})
+        call = engine.options(keywords=keywords | {"temperature": rng.choice([0, 1.0])})
         prompt = LONG[: rng.choice([2, 12, 16, 17])] + rng.sample(range(30, 80), rng.randrange(3))
         steer, schedule = rng.choice([({}, None), (STEER, None), (STEER, [1, 0, 2])])
         own = rng.choice([{}, {"top_k": 9, "top_p": 0.8}, {"stop": "e"}, {"early_stop": True}])
-        tasks.append(call.task(Request(prompt, steer, schedule, seed, rng.randint(1, 6), **own), 0))
-    rows = list(map(core.start, tasks))
+        tasks.append(
+            make_task(call, Request(prompt, steer, schedule, seed, rng.randint(1, 6), **own), 0)
+        )
+    rows = list(map(Row, tasks))
     coming, aborted = list(rows), None
-    with core.scheduler(PACK, Room(4, 80)) as scheduler:
+    with engine.runner.scheduler(PACK, BatchLimits(4, 80)) as scheduler:
         while coming or scheduler:
             for _ in range(min(rng.choice([0, 1, 3]), len(coming))):
                 scheduler.add(coming.pop())
@@ -77,7 +81,7 @@ def test_a_row_depends_on_no_batchmate_admission_or_abort(engine_of, recipe):
                 scheduler.abort(aborted := next(iter(scheduler.running)))
             scheduler.step()
     for row in set(rows) - {aborted}:
-        [alone] = core.finished(PACK, [row.task])
+        [alone] = engine.runner.finished(PACK, [row.task])
         assert row.sample() == alone.sample()
 
 
@@ -145,10 +149,12 @@ def test_the_last_block_stops_at_the_models_limit(engine_of):
 
 @pytest.mark.parametrize("recipe", ["llada2.1", "diffusiongemma", "causal"])
 def test_settled_text_is_never_taken_back(engine_of, recipe):
-    core = engine_of(recipe).core
-    call = core.call(seed=0, keywords=SMALL[recipe] | {"length": 11, "ban_eos": True})
-    row = core.start(task := call.task(Request("hello"), 0))
-    texts = [row.settled_text() for _ in core.passes(None, [row], core.room_for([task]))]
+    engine = engine_of(recipe)
+    call = engine.options(seed=0, keywords=SMALL[recipe] | {"length": 11, "ban_eos": True})
+    row = Row(task := make_task(call, Request("hello"), 0))
+    texts = [
+        row.settled_text() for _ in engine.runner.run(None, [row], engine.runner.limits_for([task]))
+    ]
     assert all(texts[-1].startswith(text) for text in texts) and len(set(texts)) > 2
     assert texts[-1] == row.sample().completion
 
@@ -198,7 +204,7 @@ def test_the_recipes_defaults_fast_and_an_empty_prompt_work(engine_of, recipe):
 @pytest.mark.parametrize("recipe", ["llada2", "sdar", "diffusiongemma", "causal"])
 def test_fewer_bits_follow_float32(engine_of, recipe, options):
     exact = engine_of(recipe)
-    rounded = Engine.load(exact.core.source, PACK, "cpu", **options)
+    rounded = Engine.load(exact.source, PACK, "cpu", **options)
     expected = exact.logits([LONG])[0]
     errors = (rounded.logits([LONG])[0] - expected).norm(dim=1) / expected.norm(dim=1)
     assert 0 < errors.median() < 0.15  # a token that goes to another expert is further off

@@ -1,6 +1,7 @@
 """LLaDA 2, SDAR, dllm's Qwen3 and DiffusionGemma against their authors' code."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from torch.testing import assert_close
 
 from dlmengine import Request
 from dlmengine.backbones.families import parsed
-from dlmengine.backbones.loading import dry_run
-from dlmengine.engine.generation import Generation
-from dlmengine.engine.recipe import load_recipe
+from dlmengine.loading.backbone import dry_run
+from dlmengine.loading.recipe import load_recipe
+from dlmengine.runtime import Row
 from dlmengine.samplers import Canvas
+from dlmengine.tasks.task import make_task
 
 CLOSE = {"atol": 5e-4, "rtol": 0}
 
@@ -30,11 +32,13 @@ def each_case(*folders):
 
 def canvases(engine, prompt, rules, **keywords):
     """The row, and its canvas at the start and after each pass."""
-    core = engine.core
-    task = core.call(keywords=keywords | {"temperature": 0}).task(Request(prompt), 0)
-    row = Generation(task, core.codec, core.recipe.rules.model_copy(update=rules))
+    task = make_task(engine.options(keywords=keywords | {"temperature": 0}), Request(prompt), 0)
+    row = Row(replace(task, rules=engine.recipe.rules.model_copy(update=rules)))
     seen = [row.policy.canvas.tolist()]
-    seen += [row.policy.canvas.tolist() for _ in core.passes(None, [row], core.room_for([task]))]
+    seen += [
+        row.policy.canvas.tolist()
+        for _ in engine.runner.run(None, [row], engine.runner.limits_for([task]))
+    ]
     return row, seen
 
 
@@ -52,7 +56,7 @@ def test_logits_and_residuals(folder, block):
 @pytest.mark.parametrize("layer", [1, 2])
 def test_llada2s_routing(layer):
     engine, expected, routes = oracle_engine("llada2"), oracle("llada2"), []
-    experts = engine.core.model.blocks[layer].mlp.experts
+    experts = engine.model.blocks[layer].mlp.experts
     with experts.register_forward_pre_hook(lambda _, inputs: routes.append(inputs[1])):
         engine.logits(expected["input_ids"], block=8)
     [(chosen, weights)] = routes
@@ -65,7 +69,7 @@ def test_llada2s_routing(layer):
 def test_gemmas_encoder_decoder_and_self_conditioning():
     engine, expected = oracle_engine("diffusiongemma"), oracle("diffusiongemma")
     ids = torch.cat([expected["input_ids"], expected["canvas_ids"]], 1)
-    past, model = expected["input_ids"].shape[1], engine.core.model
+    past, model = expected["input_ids"].shape[1], engine.model
     assert_close(engine.logits(ids)[:, past:], expected["logits"], **CLOSE)
     for n, states in engine.states(ids, LAYERS).items():
         assert_close(states[:, :past], expected[f"encoder.resid.{n}"], **CLOSE)
@@ -112,7 +116,7 @@ def test_every_pass_of_every_case(folder, case, cache):
     assert seen[:-1] == [(c + [MASK] * 99)[: len(seen[0])] for c in expected[:-1]]
 
     # After a stop, upstream leaves masks or cuts, and we repeat the end token.
-    ends, output = engine.core.model.spec.end_ids, case["output"][: keywords["length"]]
+    ends, output = engine.model.spec.end_ids, case["output"][: keywords["length"]]
     count = next((i + 1 for i, token in enumerate(output) if token in ends), len(output))
     sample = row.sample()
     assert sample.tokens[:count] == output[:count] and len(sample.tokens) == keywords["length"]
@@ -148,7 +152,7 @@ def test_the_authors_configs_have_no_unknown_key(folder):
     for path in (DATA / folder).rglob("config.json"):
         config = json.loads(path.read_text()) | {"dlmengine_recipe": folder, "mask_token_id": MASK}
         assert not list(parsed(config).unknown_keys())
-    assert engine.core.model.spec.family == folder
+    assert engine.model.spec.family == folder
 
 
 @pytest.mark.parametrize(

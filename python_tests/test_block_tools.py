@@ -12,10 +12,10 @@ from test_graphs import capture_on_tape, with_graphs
 
 from dlmengine import Engine, Request
 from dlmengine.analysis import measure
+from dlmengine.bench.run import bench
 from dlmengine.errors import InputError
 from dlmengine.fit.pipeline import fit
 from dlmengine.judges import models as judges
-from dlmengine.latency.run import bench
 
 PACK = random_pack()
 # One for each sampler and each kind of noise.
@@ -30,7 +30,7 @@ def folder_of(tmp_path_factory):
 
 def loaded(folder, recipe):
     engine = Engine.load(folder, device="cpu")
-    engine.core.sampling = engine.core.sampling.updated(SMALL[recipe])
+    engine.sampling = engine.sampling.updated(SMALL[recipe])
     return engine
 
 

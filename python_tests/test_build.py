@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from dlmengine import _C
-from dlmengine.engine.devices import choose_device, choose_dtype
 from dlmengine.errors import BuildError
+from dlmengine.loading.device import choose_device, choose_dtype
 
 ROOT = Path(__file__).parents[1]
 

@@ -59,11 +59,11 @@ def test_the_generation_config_gives_stops_and_defaults(tmp_path, caplog):
 
 def test_a_text_starts_as_its_tokenizer_starts_it(tmp_path):
     add_tokenizer(write_random_checkpoint(tmp_path, TINY_CAUSAL))
-    plain = Engine.load(tmp_path, device="cpu").core.codec.encode("ab", False).ids
+    plain = Engine.load(tmp_path, device="cpu").codec.encode("ab", False).ids
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing("<|91|> $A", None, [("<|91|>", 91)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    codec = Engine.load(tmp_path, device="cpu").core.codec
+    codec = Engine.load(tmp_path, device="cpu").codec
     assert len(plain) == 2 and codec.encode("ab", False).ids == [91, *plain]
 
 

@@ -11,9 +11,9 @@ from support import DATA, MODELS, copy_checkpoint
 from torch.testing import assert_close
 
 from dlmengine import Engine
-from dlmengine.backbones import Checkpoint
 from dlmengine.backbones.families import parsed
 from dlmengine.errors import LoadError
+from dlmengine.loading.checkpoint import Checkpoint
 
 IDS = [list(range(3, 63, 2))]
 CLOSE = {"atol": 5e-4, "rtol": 0}
@@ -165,7 +165,7 @@ def test_lora_merges_into_the_weights_beside_it_or_its_bases(
         for at in (folder, saved(tmp_path / "merged", DATA / family, tensors), DATA / family)
     )
     assert_close(adapted.logits(IDS), merged.logits(IDS), **CLOSE)
-    assert not adapted.core.identity.matches(plain.core.identity) and not caplog.text
+    assert not adapted.identity.matches(plain.identity) and not caplog.text
 
 
 @pytest.mark.parametrize(

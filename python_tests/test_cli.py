@@ -14,8 +14,9 @@ import pytest
 import torch
 from support import DATA, random_pack
 
-from dlmengine import Engine, __version__, progress
+from dlmengine import Engine, __version__
 from dlmengine.cli import main
+from dlmengine.io import progress
 from dlmengine.sampling import Sampling
 from dlmengine.steering import op
 from dlmengine.steering.records import JudgeSpec, Sensitivity
@@ -118,7 +119,7 @@ def test_no_prompt_is_unconditional_and_needs_no_tokenizer():
 @pytest.mark.parametrize("flags", [[], ["--watch"], ["--json"]])
 def test_text_is_neither_markup_nor_terminal_escapes(generate, monkeypatch, flags):
     text = "[bold]a[/x] :smile: \x1b]0;title\x07\x9b2J"
-    monkeypatch.setattr("dlmengine.engine.text.Codec.text", lambda *_: text)
+    monkeypatch.setattr("dlmengine.tasks.text.Codec.text", lambda *_: text)
     result = generate("a", *flags)
     assert "[bold]a[/x] :smile:" in (result.err if "--watch" in flags else result.out)
     assert not set("\x1b\x07\x9b") & set(result.out + result.err)

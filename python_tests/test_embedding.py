@@ -41,14 +41,16 @@ def loaded(*names):
     return [name for name in names if name in sys.modules]
 
 before = settings()
-from dlmengine import Pack, Steering, load_sae
+from dlmengine import Pack
+from dlmengine import Steering
+from dlmengine import load_sae
 Steering(Pack.load(sys.argv[1] + "/format_1"), "sports")(torch.zeros(1, 2, 32), 1)
 assert not loaded("dlmengine.backbones", "dlmengine.engine", "transformers")
 from dlmengine import Engine
 assert settings() == before
 engine = Engine.load(sys.argv[1] + "/mdlm", sys.argv[1] + "/format_1", "cpu")
 engine.generate(steer="sports", steps=2)
-assert not loaded("dlmengine.fit", "dlmengine.evaluate", "dlmengine.analysis", "dlmengine.cli")
+assert not loaded("dlmengine.fit", "dlmengine.sweep", "dlmengine.analysis", "dlmengine.cli")
 assert not loaded("dlmengine.sae.train", "scipy", "sklearn", "pyarrow", "matplotlib")
 """
 

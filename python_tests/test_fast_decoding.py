@@ -17,8 +17,8 @@ from support import (
 from test_cli import run
 
 from dlmengine import Engine, Request
-from dlmengine.engine.generation import cut_at_stop
 from dlmengine.errors import InputError
+from dlmengine.runtime.rows import cut_at_stop
 from dlmengine.sampling import Keywords, Sampling
 
 PACK, SAES = random_pack(), random_saes()
@@ -59,7 +59,7 @@ class StaleModel:
             return x, context
 
         handles = []
-        for layer, block in zip(LAYERS, self.engine.core.model.blocks, strict=True):
+        for layer, block in zip(LAYERS, self.engine.model.blocks, strict=True):
             shift = dense_shift(PACK, SAES[layer], layer, STEER) * weight
 
             def steer(_, __, x, sae=SAES[layer], shift=shift):
@@ -81,10 +81,10 @@ class StaleModel:
 @pytest.mark.parametrize("family", ["roberta", "mdlm", "llada", "dream"])
 def test_a_steered_cached_run_equals_a_plain_loop_with_hooks(tiny_engine, family, cache, guidance):
     engine, weights, threshold = tiny_engine(family), [1, 0, 2, 0.5], 0.25
-    spec, model = engine.core.model.spec, StaleModel(engine)
+    spec, model = engine.model.spec, StaleModel(engine)
     mask = spec.mask_id
     prompt = [0, 9, mask, mask, 30, 11]  # the first block is a gap and two more
-    ids = torch.tensor([*prompt, *[mask] * 10, *engine.core.codec.closing])
+    ids = torch.tensor([*prompt, *[mask] * 10, *engine.codec.closing])
     generated, passes = ids == mask, 0
     is_prompt = ~generated & ~torch.isin(ids, torch.tensor(spec.frame or [-1]))
 
@@ -122,13 +122,13 @@ def test_a_threshold_that_nothing_reaches_is_one_token_a_pass(tiny_engine, famil
 @pytest.mark.parametrize("family", MODELS)
 def test_fast_is_the_recipes_choice_and_a_keyword_beside_it_wins(tiny_engine, family):
     engine, options = tiny_engine(family), {"length": 40, "steps": 20, "seed": 0}
-    chosen = engine.core.recipe.fast
+    chosen = engine.recipe.fast
     assert engine.generate("a", fast=True, **options) == engine.generate("a", **chosen | options)
     if "cache" in chosen:
-        own = engine.core.call(keywords={"fast": True, "cache": None, "factor": 1}).sampling
+        own = engine.options(keywords={"fast": True, "cache": None, "factor": 1}).sampling
         assert (own.cache, own.threshold, own.factor) == (None, None, 1)
         assert (
-            engine.core.call(keywords={"fast": True, "sampler": "ancestral"}).sampling.cache is None
+            engine.options(keywords={"fast": True, "sampler": "ancestral"}).sampling.cache is None
         )
 
 
@@ -149,7 +149,7 @@ def test_a_stop_cuts_the_text_that_the_whole_run_writes(tiny_engine, family):
         assert cut.completion == whole.completion.partition(stop)[0]
         assert (cut.text, cut.finish_reason) == (f"ab{cut.completion}", "stop")
         assert cut.passes <= 12 < whole.passes and whole.finish_reason == "length"
-        assert len(cut.tokens) == 24 and cut.tokens[-1] == engine.core.model.spec.end_ids[0]
+        assert len(cut.tokens) == 24 and cut.tokens[-1] == engine.model.spec.end_ids[0]
 
 
 def test_a_stop_in_the_prompt_is_no_stop_and_one_in_a_gap_keeps_what_follows(tiny_engine):
@@ -174,7 +174,7 @@ def test_an_early_stop_keeps_the_text_and_pads_the_tokens(tiny_engine, family, p
     whole, early = (
         engine.generate([prompt] * 20, early_stop=on, **options) for on in (False, True)
     )
-    [end] = engine.core.model.spec.end_ids
+    [end] = engine.model.spec.end_ids
     assert {sample.finish_reason for sample in whole} == {"stop", "length"}
     assert sum(s.passes for s in early) < sum(s.passes for s in whole)
     for one, other in zip(whole, early, strict=True):

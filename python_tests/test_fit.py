@@ -16,13 +16,13 @@ from typer.testing import CliRunner
 
 from dlmengine import Engine, Error, Pack
 from dlmengine.cli import app
-from dlmengine.evaluate.store import locked
-from dlmengine.evaluate.sweep import METHODS, instruction, load_table, sweep, sweep_settings
 from dlmengine.fit import words
 from dlmengine.fit.pipeline import fit
 from dlmengine.fit.run import Run
+from dlmengine.io.log import locked
 from dlmengine.judges import models as judges
 from dlmengine.steering.schedule import SCHEDULES
+from dlmengine.sweep.run import METHODS, instruction, load_table, sweep, sweep_settings
 
 pytestmark = pytest.mark.network  # for the judge's embedder
 
@@ -60,7 +60,7 @@ def fitted(tiny_engine, corpus, tmp_path_factory):
 def test_a_fit_gives_a_pack_with_every_schedule_and_baseline(tiny_engine, fitted, family):
     engine, pack = tiny_engine(family), Pack.load(fitted(family))
     assert pack.poles == ["early", "late"]
-    assert pack.model == engine.core.identity
+    assert pack.model == engine.identity
     assert pack.made[0]["settings"]["attributes"]["letters"]["corpus"] == "letters.jsonl"
     assert list(Run.open(fitted(family)).saes()) == list(pack.layers)
 
@@ -210,7 +210,7 @@ def test_a_sweep_keeps_its_samples_resumes_and_reselects(
     assert [point.texts for point in run().points] == [point.texts for point in table.points]
     assert log.read_bytes().count(b"\n") == whole.count(b"\n")
 
-    monkeypatch.setattr(engine.core.model, "embed", None)
+    monkeypatch.setattr(engine.model, "embed", None)
     assert not any(point.passes for point in run(most_perplexity=1).points)
     with pytest.raises(Error, match="Did you mean 'probe'"):
         run(methods=["prob"])

@@ -5,14 +5,14 @@ import torch
 from fit_support import corpus_rows, small_settings, write_rows
 
 from dlmengine import Engine, Error
-from dlmengine.backbones.loading import dry_run, random_backbone
-from dlmengine.engine.recipe import load_recipe
+from dlmengine.bench.memory import peak_bytes
 from dlmengine.fit import dictionaries, memory
 from dlmengine.fit.features import contrast
 from dlmengine.fit.memory import Budget
 from dlmengine.fit.pipeline import fit
 from dlmengine.fit.settings import fit_settings
-from dlmengine.latency.memory import peak_bytes
+from dlmengine.loading.backbone import dry_run, random_backbone
+from dlmengine.loading.recipe import load_recipe
 from dlmengine.sae import load_sae
 from dlmengine.sae.train import Trainer
 from dlmengine.steering.records import ModelIdentity
@@ -54,7 +54,7 @@ def test_the_budget_covers_what_the_stages_hold(family, monkeypatch, tmp_path):
     recipe = load_recipe(family)
     model = random_backbone(recipe.config | SIXTEENTH[family], CPU, torch.bfloat16, tuned=False)
     engine = Engine(model, ModelIdentity(id=family, revision=None, fingerprint=""), None)
-    engine.core.codec.framed = lambda text, most: [ord(letter) % 60 for letter in text]
+    engine.codec.framed = lambda text, most: [ord(letter) % 60 for letter in text]
     monkeypatch.setattr(memory, "STATES_AT_ONCE", memory.STATES_AT_ONCE // 16**2)
     monkeypatch.setattr(memory, "BUFFER_BYTES", memory.BUFFER_BYTES // 16**2)
     layers, texts = [0, 1, 2, 3], [f"{n:032b}" for n in range(32)]

@@ -12,10 +12,6 @@ from torch import nn
 
 from dlmengine import Engine, Pack, load_sae
 from dlmengine.backbones import Backbone, Spec
-from dlmengine.backbones.loading import dry_run
-from dlmengine.engine.recipe import load_recipe, recipe_names
-from dlmengine.engine.tasks import as_requests
-from dlmengine.evaluate.metrics import Gates
 from dlmengine.fit import calibration, dynamics
 from dlmengine.fit.baselines import directions
 from dlmengine.fit.dictionaries import measure_saes, train_saes
@@ -24,9 +20,13 @@ from dlmengine.fit.probing import best_layers, probe_accuracy
 from dlmengine.fit.settings import fit_settings
 from dlmengine.fit.statistics import Moments, cohens_d, significant_features
 from dlmengine.layers.passes import Context
+from dlmengine.loading.backbone import dry_run
+from dlmengine.loading.recipe import load_recipe, recipe_names
 from dlmengine.sae import SAE
 from dlmengine.sae.train import Trainer, Training
 from dlmengine.steering.records import ModelIdentity, Pole
+from dlmengine.sweep.metrics import Gates
+from dlmengine.tasks.task import as_requests, make_task
 
 
 def test_merged_moments_and_cohens_d_match_numpy():
@@ -152,14 +152,14 @@ class Planted(Backbone):
 def planted_fit(model, **changes):
     """An engine, two poles' texts of token ids, and settings."""
     engine = Engine(model, ModelIdentity(id="planted", revision=None, fingerprint=""), None)
-    engine.core.codec.framed = lambda text, most: [int(word) for word in text.split()]
+    engine.codec.framed = lambda text, most: [int(word) for word in text.split()]
     rng = np.random.default_rng(0)
     texts = {
         pole: [" ".join(map(str, [*rng.integers(2, FEATURES, 12), *[own] * 6])) for _ in range(60)]
         for own, pole in enumerate(("a", "b"))
     }
     changes["attributes"] = {"ab": {"poles": ["a", "b"], "corpus": ""}}
-    settings = fit_settings(engine.core.recipe, model.spec, changes, quick=True)
+    settings = fit_settings(engine.recipe, model.spec, changes, quick=True)
     return engine, texts, settings.model_copy(update={"prompts": [[]]})
 
 
@@ -206,13 +206,13 @@ def test_growth_is_clamped_for_each_feature_before_it_is_summed():
 @pytest.mark.parametrize("family", ["roberta", "mdlm", "sedd"])
 def test_a_trajectory_runs_from_the_first_canvas_to_the_sample(tiny_engine, family):
     engine = tiny_engine(family)
-    call = engine.core.call(seed=1, keywords={"length": 8, "steps": 16})
-    tasks = [call.task(request, i) for i, request in enumerate(as_requests(["a", "abc d"]))]
+    call = engine.options(seed=1, keywords={"length": 8, "steps": 16})
+    tasks = [make_task(call, request, i) for i, request in enumerate(as_requests(["a", "abc d"]))]
     expected = engine.generate(["a", "abc d"], seed=1, length=8, steps=16)
     found = dynamics.trajectories(engine, call, tasks, 5)
     assert [one.sample for one in found] == expected
     for one in found:
-        masks = [int((canvas == engine.core.model.spec.mask_id).sum()) for canvas in one.canvases]
+        masks = [int((canvas == engine.model.spec.mask_id).sum()) for canvas in one.canvases]
         assert (len(masks), masks[0], masks[-1]) == (5, 8, 0)
         assert masks == sorted(masks, reverse=True)
 
@@ -262,7 +262,7 @@ def test_every_recipe_gives_fit_settings(name):
 @pytest.mark.parametrize("recipe", ["causal", "qwen3-bd3lm", "diffusiongemma"])
 def test_a_steady_feature_grows_evenly_where_blocks_are_written_in_turn(recipe, tmp_path):
     engine = Engine.load(whole_checkpoint(recipe, tmp_path / "model"), device="cpu")
-    spec = engine.core.model.spec
+    spec = engine.model.spec
     steady = SAE(torch.zeros(2, spec.width), torch.ones(2), torch.eye(2, spec.width), PLANTED[0])
     pack = Pack.from_features({0: steady}, {"ab": {0: {0: 1.0, 1: -1.0}}})
     pack.attributes["ab"].poles[:] = [Pole(name="a"), Pole(name="b")]
@@ -270,7 +270,7 @@ def test_a_steady_feature_grows_evenly_where_blocks_are_written_in_turn(recipe, 
     sampling = {"length": 31, "ban_eos": True} | by_recipe.get(recipe, {})
     changes = {"attributes": {"ab": {"poles": ["a", "b"], "corpus": ""}}, "prompts": ["ab"]}
     changes |= {"sampling": sampling, "dynamics_samples": 2}
-    settings = fit_settings(engine.core.recipe, spec, changes, quick=True)
+    settings = fit_settings(engine.recipe, spec, changes, quick=True)
     curves, poles = dynamics.measure_dynamics(
         engine, pack, settings, lambda texts: {"a": [1, 1], "b": [1, 1]}
     )

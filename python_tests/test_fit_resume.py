@@ -72,7 +72,7 @@ def stage(tiny_engine, tmp_path):
             if is_cut_short:
                 interrupt()
 
-        loaded = SimpleNamespace(core=engine.core, dtype=getattr(torch, dtype))
+        loaded = SimpleNamespace(**vars(engine), dtype=getattr(torch, dtype))
         run = Run.start(tmp_path, loaded, small_settings(engine, ""))
         return (run.stage("saes", [], work, "counted sinks") / "log").read_text().split()
 
@@ -92,9 +92,9 @@ def test_work_begun_in_another_dtype_waits_and_is_not_mixed_in(stage, caplog):
 def test_other_weights_count_as_another_dtype(stage, tiny_engine, monkeypatch, caplog):
     with pytest.raises(KeyboardInterrupt):
         stage("float32", is_cut_short=True)
-    monkeypatch.setattr(tiny_engine("llada").core, "loading", {"weights": "int8"})
+    monkeypatch.setattr(tiny_engine("llada"), "loading", {"weights": "int8"})
     assert stage("float32") == ["float32"]
-    monkeypatch.setattr(tiny_engine("llada").core, "loading", {"mask_id": 5})
+    monkeypatch.setattr(tiny_engine("llada"), "loading", {"mask_id": 5})
     with pytest.raises(Error, match="loaded its model with the defaults"):
         stage("float32")
 

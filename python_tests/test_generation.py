@@ -21,9 +21,12 @@ from torch import nn
 
 from dlmengine import Engine, Request
 from dlmengine.errors import InputError, NumericError
-from dlmengine.runtime import Room, Slots
-from dlmengine.samplers import analytic, offers
+from dlmengine.runtime import BatchLimits, Row
+from dlmengine.runtime.slots import Slots
+from dlmengine.samplers import analytic
+from dlmengine.samplers import batch as offers
 from dlmengine.samplers.random import Purpose, seed_key, uniform
+from dlmengine.tasks.task import make_task
 
 PACK, SAES = random_pack(), random_saes()
 STEER = {"positive": 1.5, "business": 2.0, "formal": -1.0}
@@ -80,8 +83,8 @@ def test_steered_generation_equals_a_plain_loop_with_hooks(
     tiny_engine, family, positions, guidance
 ):
     engine, weights = tiny_engine(family), [1, 0, 2, 1, 0.5, 3]
-    spec = engine.core.model.spec
-    ids = torch.tensor([0, 9, 30, 11, *[spec.mask_id] * 6, *engine.core.codec.closing])
+    spec = engine.model.spec
+    ids = torch.tensor([0, 9, 30, 11, *[spec.mask_id] * 6, *engine.codec.closing])
     generated, is_prompt = ids == spec.mask_id, torch.arange(len(ids)) < 4
     is_prompt[0] = spec.frame is None
 
@@ -90,7 +93,7 @@ def test_steered_generation_equals_a_plain_loop_with_hooks(
 
     counts = [1, 1, 1, 1, 2] if family == "dream" else [1] * 6  # Dream's first step is idle
     weights = weights[: len(counts)]
-    with hooked(engine.core.model.blocks, SAES, PACK, STEER, lambda: weights[step], where):
+    with hooked(engine.model.blocks, SAES, PACK, STEER, lambda: weights[step], where):
         for step in range(len(counts)):
             count = counts[step]
             both = torch.stack([ids, ids.masked_fill(is_prompt, spec.mask_id)])
@@ -119,11 +122,13 @@ def test_each_forward_pass_takes_its_own_steps_strength(tiny_engine, family, mon
 
     monkeypatch.setattr(Slots, "edit", spy)
     monkeypatch.setattr(analytic, "reveal_probability", lambda _, rate: rate * 0)
-    call = engine.core.call({"sports": 1}, list(range(1, 21)), 0, PACK, {"length": 8, "steps": 20})
-    row = engine.core.start(call.task(Request([5]), 0))
+    call = engine.options({"sports": 1}, list(range(1, 21)), 0, PACK, {"length": 8, "steps": 20})
+    row = Row(make_task(call, Request([5]), 0))
     steps = [row.move.step]
-    steps += [row.move.step for _ in engine.core.passes(PACK, [row], Room(1, 9)) if not row.is_done]
-    assert engine.core.model.spec.mask_id not in row.sample().tokens
+    steps += [
+        row.move.step for _ in engine.runner.run(PACK, [row], BatchLimits(1, 9)) if not row.is_done
+    ]
+    assert engine.model.spec.mask_id not in row.sample().tokens
     assert seen == [min(step + 1, 20) for step in steps for _ in LAYERS]
     assert len(steps) <= 8 if family == "mdlm" else steps == list(range(21))
 
@@ -151,9 +156,7 @@ def test_no_hook_is_registered(tiny_engine, monkeypatch):
     engine = tiny_engine("roberta")
     for _ in engine.stream("a", steer=STEER, pack=PACK, length=3):
         assert not nn.modules.module._has_any_global_hook()
-        assert not any(
-            m._forward_hooks or m._forward_pre_hooks for m in engine.core.model.modules()
-        )
+        assert not any(m._forward_hooks or m._forward_pre_hooks for m in engine.model.modules())
 
 
 @each_setting
@@ -163,7 +166,7 @@ def test_a_row_gets_what_it_would_get_alone(tiny_engine, family, settings, monke
     assert engine.generate(requests, pack=PACK, **settings) == alone
     monkeypatch.setattr(offers, "LOGITS_AT_ONCE", 500)
     assert engine.generate(requests[::-1], pack=PACK, batch_size=3, **settings) == alone[::-1]
-    assert not {t for sample in alone for t in sample.tokens} & {*engine.core.model.spec.barred_ids}
+    assert not {t for sample in alone for t in sample.tokens} & {*engine.model.spec.barred_ids}
 
 
 @each_setting
@@ -180,7 +183,7 @@ def test_zero_strength_is_unsteered_and_more_is_not(tiny_engine, family, setting
 def test_lengths_and_steps_need_not_divide(tiny_engine, family, length, steps, block):
     engine = tiny_engine(family)
     frames = list(engine.stream([5], length=length, steps=steps, block=block, lookahead=1))
-    left = [frame[0].tokens.count(engine.core.model.spec.mask_id) for frame in frames]
+    left = [frame[0].tokens.count(engine.model.spec.mask_id) for frame in frames]
     assert len(frames) <= steps and len(frames[-1][0].tokens) == length
     assert left == sorted(set(left), reverse=True) and left[-1] == 0
 
@@ -250,7 +253,7 @@ def test_an_overflow_is_an_error_and_never_text(tiny, family, layer, positions):
 @each_setting
 def test_weights_that_are_not_finite_are_an_error(tiny_with_tokenizer, family, settings):
     engine = Engine.load(tiny_with_tokenizer[family], device="cpu")
-    model = engine.core.model
+    model = engine.model
     model.embedding.table = model.embedding(torch.arange(model.spec.vocabulary))
     model.embedding.table[5] = torch.nan
     with pytest.raises(NumericError, match="Check the model's weights"):

@@ -107,7 +107,7 @@ def test_strength_5_then_0_then_none(tiny, family, graphs):
         for steer in ({"sports": 5}, {"sports": 0}, None, {"sports": 5})
     )
     assert again == strong != zero == plain
-    assert not graphs or len(engine.core.idle_graphs[0].recordings) == 2  # steered, and not
+    assert not graphs or len(engine.runner.idle_graphs[0].recordings) == 2  # steered, and not
 
 
 @pytest.mark.parametrize("graphs", [False, True])

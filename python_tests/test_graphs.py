@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dlmengine import Engine, Request
-from dlmengine.engine import health
-from dlmengine.engine.core import GRAPH_SETS_KEPT
+from dlmengine import doctor as health
 from dlmengine.errors import BuildError, NumericError
 from dlmengine.runtime import graphs
 from dlmengine.runtime.assembly import Shape
+from dlmengine.runtime.runner import GRAPH_SETS_KEPT
 
 PACK = random_pack()
 
@@ -80,8 +80,8 @@ def with_graphs(engine, capture=lambda step: step):
             self.bytes += 100
             return capture(step)
 
-    static = Engine(engine.core.model, engine.core.identity, engine.tokenizer)
-    static.pack, static.core.capturer, static.captures = engine.pack, Capturer, 0
+    static = Engine(engine.model, engine.identity, engine.tokenizer, capturer=Capturer)
+    static.pack, static.captures = engine.pack, 0
     return static
 
 
@@ -174,11 +174,11 @@ def test_graphs_are_bounded_by_their_memory(tiny_engine, monkeypatch):
     held = []
     for rows in range(1, 8):
         static.generate(["a"] * rows, length=100, steps=1)
-        held.append(static.core.idle_graphs[-1].bytes)
+        held.append(static.runner.idle_graphs[-1].bytes)
     assert static.captures == 7 and max(held) == 300
     for seed in range(4):
         static.generate("a", length=2, steps=1, pack=random_pack(seed=seed))
-    assert len(static.core.idle_graphs) == GRAPH_SETS_KEPT
+    assert len(static.runner.idle_graphs) == GRAPH_SETS_KEPT
 
 
 @given(st.lists(st.tuples(*[st.integers(1, 700)] * 3), min_size=1, max_size=40))
@@ -217,7 +217,7 @@ def test_an_overflow_does_not_outlive_its_run(tiny):
 
 def test_the_replay_check_tells_a_true_replay_from_a_false_one(tiny_engine):
     def check(capture):
-        capturer = with_graphs(tiny_engine("mdlm"), capture).core.capturer
+        capturer = with_graphs(tiny_engine("mdlm"), capture).runner.capturer
         health.check_replay(torch.device("cpu"), capturer)
 
     check(capture_on_tape)

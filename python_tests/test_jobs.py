@@ -297,7 +297,7 @@ def test_memory_does_not_grow_with_the_input(tiny_engine, tmp_path, request):
         source.write_text((json.dumps({"prompt": [5, 6], "note": "x" * 2000}) + "\n") * count)
         tracemalloc.start()
         with closing(Inputs.read(str(source))) as inputs, closing(Ledger(output, Rank())) as ledger:
-            Job(engine, engine.core.call(keywords={"length": 1}), inputs).write(ledger)
+            Job(engine, engine.options(keywords={"length": 1}), inputs).write(ledger)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert len(written(output)) == count

@@ -11,9 +11,11 @@ from test_cli import run
 from torch.testing import assert_close
 
 from dlmengine import Engine, Pack
-from dlmengine.engine import learn, learn_shifts, learn_strength
-from dlmengine.engine.learn_neutral import NEUTRAL
 from dlmengine.errors import InputError, LoadError
+from dlmengine.learning import learn
+from dlmengine.learning import shifts as learn_shifts
+from dlmengine.learning import strength as learn_strength
+from dlmengine.learning.texts import NEUTRAL
 
 EXAMPLES, AGAINST = ["zz zzz z", "zzzz zz.", "z z zz", "zzz, z"], ["ab abba", "a baa b.", "bb a"]
 
@@ -24,7 +26,7 @@ def short_samples(monkeypatch):
 
 
 def token_states(engine, texts, layer):
-    end = -1 if engine.core.codec.closing else None
+    end = -1 if engine.codec.closing else None
     return torch.cat([engine.states(text, [layer])[layer][0, 1:end] for text in texts])
 
 
@@ -41,7 +43,7 @@ def test_makes_a_pack_that_steers_traces_and_is_stored_whole(tiny_engine, family
     assert steered.tokens != engine.generate("a", **options)[0].tokens
     trace = engine.trace("a", steer="zed", pack=pack, **options)
     assert trace.sample == steered and trace.activations("zed").any(1).all()
-    if not engine.core.model.spec.fills_gaps:
+    if not engine.model.spec.fills_gaps:
         with pytest.raises(InputError, match=rf"rewrite fills gaps.*\({family}\)"):
             engine.rewrite("a b", "zed", pack=pack)
     with pytest.raises(LoadError, match="another model"):
@@ -90,13 +92,13 @@ def test_the_strength_causes_the_wanted_kl_and_retreats_from_repetition(tiny_eng
     engine = tiny_engine("llada")
 
     def learned(distinct):
-        monkeypatch.setattr(learn_strength, "_distinct", lambda core, pack, at: distinct(at))
+        monkeypatch.setattr(learn_strength, "_distinct", lambda engine, pack, at: distinct(at))
         pack = engine.learn("zed", EXAMPLES, AGAINST)
         size = float(pack.attributes["zed"].delta[1])
         return size, pack.made[0]["kl"], pack.attributes["zed"].poles[0].warnings
 
     full, kl, warnings = learned(lambda strength: 1)
-    assert kl == pytest.approx(engine.core.recipe.learned_kl, rel=0.06) and not warnings
+    assert kl == pytest.approx(engine.recipe.learned_kl, rel=0.06) and not warnings
     assert learned(lambda strength: 0.5)[0] == full  # no worse than unsteered
     size, less, warnings = learned(lambda strength: 0.5 if strength else 1)
     assert size == pytest.approx(full * learn_strength.RETREAT**learn_strength.MOST_RETREATS)

@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from support import DATA, MODELS, PAPER_MODELS, copy_checkpoint, random_pack
 
 from dlmengine import Engine, Error
-from dlmengine.backbones import Checkpoint, checkpoint
-from dlmengine.backbones.loading import dry_run
-from dlmengine.engine import tokenizer
-from dlmengine.engine.recipe import load_recipe, locate
 from dlmengine.errors import LoadError
+from dlmengine.loading import checkpoint, tokenizer
+from dlmengine.loading.backbone import dry_run
+from dlmengine.loading.checkpoint import Checkpoint
+from dlmengine.loading.recipe import load_recipe, locate
 
 IDS = [[5, 9, 30, 2]]
 
@@ -154,9 +154,9 @@ def test_layout_and_dtype_change_neither_logits_nor_fingerprint(tiny_engine, tmp
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     single, expected = load(tmp_path), tiny_engine("dream")
     assert torch.equal(single.logits(IDS), expected.logits(IDS))
-    assert single.core.identity.matches(expected.core.identity)
-    assert load(tmp_path, dtype="bfloat16").core.identity.matches(expected.core.identity)
-    assert not tiny_engine("llada").core.identity.matches(expected.core.identity)
+    assert single.identity.matches(expected.identity)
+    assert load(tmp_path, dtype="bfloat16").identity.matches(expected.identity)
+    assert not tiny_engine("llada").identity.matches(expected.identity)
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -213,14 +213,14 @@ def test_dreams_tokenizer_loads_without_its_code(tmp_path):
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
     (folder / "merges.txt").write_text("#version: 0.2\nh i\n")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert load(folder).core.codec.ids("hi i") == [3, 2, 1]
+    assert load(folder).codec.ids("hi i") == [3, 2, 1]
 
 
 def test_a_name_means_its_hub_id_unless_a_folder_has_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert locate("llada") == "GSAI-ML/LLaDA-8B-Base"
     copy_checkpoint(DATA / "mdlm", tmp_path / "llada")
-    assert load("llada").core.model.spec.family == "mdlm"
+    assert load("llada").model.spec.family == "mdlm"
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_names_a_bad_option(options, message):
 def test_the_hub_path_fetches_only_what_is_needed(default_engine, monkeypatch, capfd):
     asked, download = [], checkpoint.download
     monkeypatch.setattr(checkpoint, "download", lambda *a: asked.append(a[1]) or download(*a))
-    found = Checkpoint("FacebookAI/roberta-base", default_engine.core.identity.revision)
+    found = Checkpoint("FacebookAI/roberta-base", default_engine.identity.revision)
     assert [path.name for path in found.files] == asked == ["model.safetensors"]
     assert len(found.revision) == 40
     assert "Fetching" not in capfd.readouterr().err
@@ -253,7 +253,7 @@ def test_the_hub_path_fetches_only_what_is_needed(default_engine, monkeypatch, c
 def test_offline_a_cached_model_opens_in_silence_and_another_is_named(default_engine):
     code = """
 from dlmengine import Error
-from dlmengine.backbones import Checkpoint
+from dlmengine.loading.checkpoint import Checkpoint
 print(Checkpoint("FacebookAI/roberta-base").files[0].name)
 try:
     Checkpoint("nobody/nothing")
@@ -271,14 +271,12 @@ except Error as error:
 @pytest.mark.parametrize("name", PAPER_MODELS)
 def test_the_real_checkpoint_writes_and_steers(name):
     engine = Engine.load(name)
-    spec = engine.core.model.spec
-    ids = engine.core.codec.encode(
-        "The capital of France is[MASK]. It lies on the Seine.", False
-    ).ids
+    spec = engine.model.spec
+    ids = engine.codec.encode("The capital of France is[MASK]. It lies on the Seine.", False).ids
     logits = engine.logits([ids])[0, ids.index(spec.mask_id) - spec.shift, : spec.mask_id]
     assert " Paris" in [engine.tokenizer.decode([i]) for i in logits.topk(5).indices.tolist()]
 
-    pack = random_pack(spec.width, engine.core.recipe.fit["layers"])
+    pack = random_pack(spec.width, engine.recipe.fit["layers"])
     plain, steered = (
         engine.generate("I think", steer={"sports": a}, pack=pack, length=16, steps=16, seed=0)[0]
         for a in (0, 200)

@@ -33,7 +33,7 @@ def some_of(names):
 
 
 def assert_filled(engine, tokens):
-    spec = engine.core.model.spec
+    spec = engine.model.spec
     assert tokens and all(0 <= token < spec.vocabulary for token in tokens)
     assert spec.mask_id not in tokens
 
@@ -61,7 +61,7 @@ def test_a_call(tiny_engine, family, values):
 def test_a_row_of_a_job(tiny_engine, tmp_path_factory, family, values):
     engine, path, rows = tiny_engine(family), tmp_path_factory.getbasetemp() / "odd.jsonl", []
     path.write_text(json.dumps({"prompt": "a"} | values))
-    call = engine.core.call(pack=PACK, keywords={"length": 2, "steps": 2})
+    call = engine.options(pack=PACK, keywords={"length": 2, "steps": 2})
     with suppress(Error), closing(Inputs.read(str(path))) as inputs:
         Job(engine, call, inputs).emit(rows.append)
         [row] = rows

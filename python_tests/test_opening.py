@@ -8,8 +8,8 @@ from support import DATA, copy_checkpoint
 
 from dlmengine import Engine, Error
 from dlmengine.backbones.families import parsed
-from dlmengine.engine.opening import check_graphs, open_checkpoint
-from dlmengine.engine.recipe import load_recipe, recipe_names
+from dlmengine.loading.opening import check_graphs, open_checkpoint
+from dlmengine.loading.recipe import load_recipe, recipe_names
 
 SNAPSHOT = f"models--inclusionAI--LLaDA2.1-flash/snapshots/{'3f' * 20}"
 
@@ -37,7 +37,7 @@ def test_names_in_the_hubs_cache_and_sdars_block_size(tmp_path):
     assert opened(tmp_path / SNAPSHOT, "llada2").family == "llada2.1"
     assert opened(tmp_path / "SDAR-4B-Chat-b16", "sdar").block == 16
     folder = copy_checkpoint(DATA / "sdar", tmp_path / "m", block_size=8)
-    assert Engine.load(folder, device="cpu", mask_id=MASK).core.sampling.block == 8
+    assert Engine.load(folder, device="cpu", mask_id=MASK).sampling.block == 8
 
 
 def test_the_tokenizer_gives_the_mask_and_the_end_of_a_turn(tmp_path):
@@ -81,7 +81,7 @@ def test_what_cannot_be_told_or_run_is_named(tmp_path, name, like, changes, opti
 
 def test_the_options_are_recorded_and_graphs_refuse_experts():
     engine = Engine.load(DATA / "llada2", device="cpu", recipe="llada2.1", mask_id=MASK)
-    assert engine.core.loading == {"recipe": "llada2.1", "mask_id": MASK}
+    assert engine.loading == {"recipe": "llada2.1", "mask_id": MASK}
     check_graphs(load_recipe("sdar").config, True)
     with pytest.raises(Error, match="mixture of experts"):
         check_graphs(load_recipe("llada2").config, True)
@@ -91,8 +91,8 @@ def test_dllm_chats_without_thinking(tmp_path):
     folder = whole_checkpoint("qwen3-bd3lm", tmp_path / "Qwen3-0.6B-diffusion-bd3lm-v0.1")
     template = "{{ messages[0].content }}{% if enable_thinking is false %}x{% endif %}"
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
-    core = Engine.load(folder, device="cpu").core
-    assert core.sampling.chat and core.codec.encode("a", True).ids == core.codec.ids("ax")
+    engine = Engine.load(folder, device="cpu")
+    assert engine.sampling.chat and engine.codec.encode("a", True).ids == engine.codec.ids("ax")
 
 
 def test_gemma_reads_the_config_that_transformers_saves_and_its_sampler(tmp_path):
@@ -105,7 +105,7 @@ def test_gemma_reads_the_config_that_transformers_saves_and_its_sampler(tmp_path
     (folder / "config.json").write_text(json.dumps(config))
     settings = {"max_denoising_steps": 7, "t_min": 0.2, "sampler_config": {"entropy_bound": 3}}
     (folder / "generation_config.json").write_text(json.dumps(settings))
-    core = Engine.load(folder, device="cpu").core
-    assert (core.sampling.steps, core.sampling.block) == (7, 8)
-    rules = core.recipe.rules
+    engine = Engine.load(folder, device="cpu")
+    assert (engine.sampling.steps, engine.sampling.block) == (7, 8)
+    rules = engine.recipe.rules
     assert (rules.coldest, rules.hottest, rules.entropy_bound) == (0.2, 0.8, 3)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from dlmengine import Error, Pack, Steering, load_sae
 from dlmengine.errors import InputError, LoadError
-from dlmengine.files import read_tensors, write_tensors
+from dlmengine.io.files import read_tensors, write_tensors
 from dlmengine.samplers.random import Purpose, row_seed, seed_key, uniform
 from dlmengine.steering import pack as pack_module
 from dlmengine.steering.records import ModelIdentity
@@ -307,7 +307,7 @@ def test_format_1_files_still_open_and_steer(tiny_engine):
     pack, sae = Pack.load(DATA / "format_1"), load_sae(DATA / "format_1")
     assert (sae.hash, sae.layer, sae.k) == ("d6a9fb2db31a0b13", 1, 8)
     assert list(pack.saes) == [sae.hash]
-    assert pack.model.matches(tiny_engine("mdlm").core.identity)
+    assert pack.model.matches(tiny_engine("mdlm").identity)
     assert pack.poles == [*POLES["sentiment"], *POLES["topic"]]
     shift = dense_shift(pack, sae, 1, {"business": 4})
     assert_close(edited(pack, "business"), whole_dictionary_edit(X, sae, shift))
@@ -327,7 +327,7 @@ def test_format_1_files_still_open_and_steer(tiny_engine):
 )
 def test_fingerprints_and_seeded_samples_stay(tiny_engine, family, fingerprint, tokens):
     engine = tiny_engine(family)
-    assert engine.core.identity.fingerprint == fingerprint
+    assert engine.identity.fingerprint == fingerprint
     assert engine.generate([5, 9], length=6, steps=6, temperature=2, seed=0)[0].tokens == tokens
 
 

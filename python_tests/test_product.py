@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from dlmengine import _C
-from dlmengine.engine import health
+from dlmengine import doctor as health
 from dlmengine.errors import BuildError
 from dlmengine.layers import packed, product, rotation
 from dlmengine.layers.packed import Arena, Packed, packed_bytes

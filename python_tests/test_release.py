@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 from contextlib import chdir
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,13 +12,12 @@ from typer.testing import CliRunner
 
 from dlmengine import Pack
 from dlmengine.analysis import write_report
+from dlmengine.bench.run import bench
 from dlmengine.cli import app
-from dlmengine.evaluate.sweep import load_table
 from dlmengine.fit.run import Run
-from dlmengine.latency.run import bench
-from dlmengine.steering.schedule import stretch
+from dlmengine.sweep.run import load_table
 
-RELEASE = DATA / "release_1"
+RELEASE, SECOND = DATA / "release_1", DATA / "release_2"
 PACK = Pack.load(RELEASE / "pack.safetensors")
 
 
@@ -41,28 +39,11 @@ def command(tiny_with_tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", lines(RELEASE / "samples.jsonl"), ids=lambda case: f"{case['family']}{case['settings']}"
+    "case", lines(SECOND / "samples.jsonl"), ids=lambda case: f"{case['family']}{case['settings']}"
 )
-def test_seeds_give_the_releases_samples(tiny_engine, case):
-    engine, options = tiny_engine(case["family"]), case["settings"] | {"pack": PACK}
-    call = engine.core.call(pack=PACK, keywords=case["settings"])
-    tasks = [with_the_old_clock(engine, call.task(request, 0)) for request in mixed_requests()]
-    mixed = [row.sample() for row in sorted(engine.core.finished(PACK, tasks), key=lambda r: r.key)]
-    uniform = engine.generate(
-        ["abc", "", "d[MASK*5]e"], steer=["sports", "negative"], seed=7, length=11, **options
-    )
-    found = [[sample.tokens, sample.text, sample.seed] for sample in mixed + uniform]
-    assert found == case["mixed"] + case["uniform"]
-
-
-def with_the_old_clock(engine, task):
-    """The one correction: the confidence sampler's idle steps used up their share of a schedule."""
-    policy = engine.core.start(task).policy
-    if policy.ticks == policy.steps:
-        return task
-    busy = [step for block in policy.blocks for step, _ in block.reveals]
-    doses = [dose._replace(alpha=stretch(dose.alpha, policy.steps)[busy]) for dose in task.doses]
-    return replace(task, doses=doses)
+def test_seeds_give_the_latest_releases_samples(tiny_engine, case):
+    samples = tiny_engine(case["family"]).generate(mixed_requests(), pack=PACK, **case["settings"])
+    assert [[sample.tokens, sample.text, sample.seed] for sample in samples] == case["samples"]
 
 
 def test_a_half_done_job_resumes_to_the_same_rows(command):

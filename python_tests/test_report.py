@@ -18,13 +18,13 @@ from dlmengine import Engine, Error, Pack, Request, analysis
 from dlmengine.analysis.report import page, strength
 from dlmengine.analysis.report.findings import Findings
 from dlmengine.cli import main
-from dlmengine.evaluate.store import locked
-from dlmengine.evaluate.sweep import sweep, sweep_settings
 from dlmengine.fit import pipeline
 from dlmengine.fit.run import Run
 from dlmengine.fit.settings import fit_settings
+from dlmengine.io.log import locked
 from dlmengine.judges.models import Judge, Panel
 from dlmengine.steering.records import Sensitivity
+from dlmengine.sweep.run import sweep, sweep_settings
 
 # Each pole's texts are made of its letters. The names would be mathematics, markup, missing from
 # matplotlib's font, and left out of a legend.
@@ -75,7 +75,7 @@ def finished(tiny_engine, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Judge, "__call__", count_letters)
         patch.setattr(Panel, "perplexity", lambda _, texts: [90 / len(set(t)) for t in texts])
-        settings = fit_settings(engine.core.recipe, engine.core.model.spec, changes, quick=True)
+        settings = fit_settings(engine.recipe, engine.model.spec, changes, quick=True)
         pack = pipeline.fit(engine, settings, run)
         plan = {"targets": [POLES[0], POLES[3]], "samples": 4, "strengths": [1, 4], **generating}
         plan["methods"] = ["uniform", "adaptive", "contrastive", "prompt"]

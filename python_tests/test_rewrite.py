@@ -13,9 +13,11 @@ from support import MODELS, random_pack, random_saes
 from test_cli import run
 
 from dlmengine import Engine, Pack, Request
-from dlmengine.engine.rewrite import rewriting
-from dlmengine.engine.rewrite_words import OBSCENE, WORD
 from dlmengine.errors import InputError
+from dlmengine.rewriting.rewrite import Rewriter, RewriteRow, rewrite_options
+from dlmengine.rewriting.words import OBSCENE, WORD
+from dlmengine.runtime.rows import Row
+from dlmengine.tasks.task import make_task
 
 PACK = random_pack()
 HELD = Pack.from_features(random_saes(), {"off": {1: {3: 0}}}, hold=True)
@@ -68,13 +70,14 @@ def test_a_long_text_takes_a_bounded_number_of_passes(tiny_engine):
 
 def test_shares_a_scheduler_with_generation(tiny_engine):
     engine = tiny_engine("llada")
-    core, options = engine.core, {"cache": "dual", "block": 3, "length": 6, "guidance": 1}
-    calls = (
-        rewriting(core, "sports", 0.5, 0, PACK),
-        core.call("formal", "uniform", 0, PACK, options),
-    )
-    rows = core.finished(PACK, [call.task(Request(TEXTS[0]), 0) for call in calls])
-    assert [row.sample() for row in sorted(rows, key=lambda row: row.key)] == [
+    options, request = {"cache": "dual", "block": 3, "length": 6, "guidance": 1}, Request(TEXTS[0])
+    tasks = [
+        Rewriter(engine, 0.5).task(rewrite_options(engine, "sports", 0, PACK), request, 0),
+        make_task(engine.options("formal", "uniform", 0, PACK, options), request),
+    ]
+    rows = [RewriteRow(tasks[0]), Row(tasks[1])]
+    list(engine.runner.run(PACK, rows, engine.runner.limits_for(tasks)))
+    assert [row.sample() for row in rows] == [
         *engine.rewrite(TEXTS[0], "sports", 0.5, 0, pack=PACK),
         *engine.generate(TEXTS[0], steer="formal", seed=0, pack=PACK, **options),
     ]

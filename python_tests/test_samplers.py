@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ from torch.testing import assert_close
 
 from dlmengine import Engine
 from dlmengine.backbones.base import noise_level
-from dlmengine.runtime import Room, Row
-from dlmengine.samplers import POLICIES, Move, Offer, Rules, analytic, tokens
-from dlmengine.samplers.offers import draws_of
+from dlmengine.runtime import BatchLimits, Row
+from dlmengine.samplers import POLICIES, Move, Rules, SampledTokens, analytic, tokens
+from dlmengine.samplers.batch import draws_of
 from dlmengine.samplers.random import Purpose, seed_key, uniform
+from dlmengine.tasks.task import Task
 
 CASES = [
     pytest.param(family, case, id=f"{family}-{case['name']}")
@@ -42,15 +44,22 @@ SAMPLES = 3000
 
 
 def policy_of(engine, ids, seed=0, rules=None, **keywords):
-    core = engine.core
-    sampling = core.sampling.updated(keywords)
-    rules = rules or core.recipe.rules
-    return POLICIES[sampling.sampler](ids, seed, sampling, core.model.spec, rules)
+    sampling = engine.sampling.updated(keywords)
+    rules = rules or engine.recipe.rules
+    return POLICIES[sampling.sampler](ids, seed, sampling, engine.model.spec, rules)
+
+
+def row_of(policy, engine):
+    ids, rules = policy.canvas.tolist(), policy.rules
+    return Row(Task([], False, 0, ids, policy.seed, policy.sampling, [], engine.codec, rules))
 
 
 def passes(engine, ids, count, steps, **keywords):
-    rows = [Row(policy_of(engine, ids, seed, steps=steps, **keywords)) for seed in range(count)]
-    return rows, engine.core.passes(None, rows, Room(count, count * len(ids)))
+    rows = [
+        row_of(policy_of(engine, ids, seed, steps=steps, **keywords), engine)
+        for seed in range(count)
+    ]
+    return rows, engine.runner.run(None, rows, BatchLimits(count, count * len(ids)))
 
 
 def after_one_move(engine, ids, count, steps, **keywords):
@@ -64,7 +73,7 @@ def offered(engine, ids, count, **move):
     """What as many seeds draw at the masks, in a move that need not be a first one."""
     rows, at = passes(engine, ids, count, 1)[0], np.flatnonzero(np.array(ids) == 64)
     found = []
-    with engine.core.scheduler(None, Room(count, count * len(ids))) as scheduler:
+    with engine.runner.scheduler(None, BatchLimits(count, count * len(ids))) as scheduler:
         for row in rows:
             row.move, row.advance = Move(at, at, 0, 0, len(ids), **move), found.append
             scheduler.add(row)
@@ -74,10 +83,12 @@ def offered(engine, ids, count, **move):
 
 def blind_moves(policy):
     """Its moves, if the first token is always drawn and SEDD's never fires."""
-    row = Row(policy)
-    while not row.is_done:
-        yield row.move
-        row.advance(Offer(*np.zeros((2, len(row.move.at)), np.int64)))
+    moves = policy.moves()
+    with suppress(StopIteration):
+        move = next(moves)
+        while True:
+            yield move
+            move = moves.send(SampledTokens(*np.zeros((2, len(move.at)), np.int64)))
 
 
 def draws(engine, count, **keywords):
@@ -102,7 +113,7 @@ def assert_follows(outcomes, law):
 
 def real_logits(engine, ids):
     """In float64, for the token at each position, with the mask barred."""
-    spec = engine.core.model.spec
+    spec = engine.model.spec
     logits = engine.logits([ids])[0].double().roll(spec.shift, 0)
     return logits.index_fill(1, torch.tensor(spec.barred_ids), -torch.inf)
 
@@ -139,7 +150,7 @@ def test_trajectories_match_token_for_token(tmp_path, family, case):
 @pytest.mark.parametrize("family", ["mdlm", "sedd"])
 def test_transition_laws_match_the_oracle(tiny_engine, family, step):
     engine, expected = tiny_engine(family), load_file(DATA / family / "expected.safetensors")
-    ids, t, mask = expected["input_ids"], expected[f"{step}.t"], engine.core.model.spec.mask_id
+    ids, t, mask = expected["input_ids"], expected[f"{step}.t"], engine.model.spec.mask_id
     logits = engine.logits(ids, sigma=noise_level(t))[ids == mask]
     logits[:, mask] = -torch.inf
     reveal = (expected[f"{step}.dt"] / t).double().expand(len(logits))
@@ -180,7 +191,7 @@ def test_sedds_grid_runs_from_one_to_epsilon(tiny_engine):
 @pytest.mark.parametrize(("family", "last_time"), [("mdlm", 1e-5), ("dream", 0)])
 def test_ancestral_masks_survive_to_time_t_with_probability_t(tiny_engine, family, last_time):
     engine = tiny_engine(family)
-    masks, steps = [engine.core.model.spec.mask_id] * 100_000, Counter()
+    masks, steps = [engine.model.spec.mask_id] * 100_000, Counter()
     for seed in range(10):
         for move in blind_moves(policy_of(engine, masks, seed, sampler="ancestral", steps=7)):
             steps[move.step] += len(move.at)
@@ -224,7 +235,7 @@ def test_ancestral_samples_follow_the_chain_of_conditionals(tiny_engine):
 def test_the_first_reveal_follows_the_orders_law(tiny_engine, family, order, filters):
     """Of two masks, the more confident is revealed, or the left one on a tie."""
     engine = tiny_engine(family)
-    mask = engine.core.model.spec.mask_id
+    mask = engine.model.spec.mask_id
     ids = [0, 21, mask, 40, mask, 2]
     logits = real_logits(engine, ids)[[2, 4]]
     p = filtered(logits, 1.5, **filters)
@@ -268,7 +279,7 @@ def test_an_empty_canvas_is_one_tie(tiny_engine, family):
     for length in (5, 23, 60):
         settings = {"sampler": "confidence", "order": "entropy", "length": length, "steps": length}
         first, *_ = next(engine.stream([[], [5, 6]], **settings))
-        assert first.tokens.index(engine.core.model.spec.mask_id) == 1
+        assert first.tokens.index(engine.model.spec.mask_id) == 1
 
 
 @pytest.mark.parametrize("top_p", [None, 0.05, 0.7])

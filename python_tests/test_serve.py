@@ -7,9 +7,9 @@ from serve_support import in_thread
 from support import CHAT_TEMPLATE, add_tokenizer, copy_checkpoint, random_pack
 
 from dlmengine import Engine
-from dlmengine.engine.service import Service
 from dlmengine.errors import InputError, LoadError
 from dlmengine.sampling import Sampling
+from dlmengine.serve.service import Service
 
 USER = [{"role": "user", "content": "hi"}]
 
@@ -300,11 +300,11 @@ def test_a_request_wins_over_the_flags_of_the_launch(engine):
 
 def test_a_launch_that_could_not_serve_is_refused(engine, tiny):
     with pytest.raises(LoadError, match="no tokenizer"):
-        Service(Engine.load(tiny["roberta"], device="cpu").core, 8, 8)
+        Service(Engine.load(tiny["roberta"], device="cpu"), 8, 8)
     with pytest.raises(InputError, match="limit of 128"):
-        Service(engine.core, 8, 8, context=129)
+        Service(engine, 8, 8, context=129)
     with pytest.raises(InputError, match="cannot hold"):
-        Service(engine.core, 8, 8, context=100, batch_tokens=99)
+        Service(engine, 8, 8, context=100, batch_tokens=99)
 
 
 def test_the_playground_may_reach_nothing_else(server):

@@ -8,11 +8,11 @@ from support import random_pack
 from test_cli import run
 
 from dlmengine import Engine
-from dlmengine.engine.following import Follower
 from dlmengine.runtime import Scheduler, slots
 from dlmengine.samplers.confidence import Confidence
 from dlmengine.serve import guard
 from dlmengine.serve.access import Access, bound
+from dlmengine.serve.incremental import IncrementalDecoder
 
 ROUTE = "/v1/completions"
 LONG = {"prompt": "a", "max_tokens": 100, "ban_eos": True}
@@ -151,9 +151,10 @@ def test_a_request_that_fails_takes_no_batchmate_with_it(
         monkeypatch.setattr(Confidence, "_count", raising_for(17, Confidence._count, sizes))
         bad |= {"threshold": 0.5}
     else:
-        sizes = lambda follower: [len(follower.row.policy.masks)]  # noqa: E731
-        monkeypatch.setattr(Follower, "look", raising_for(17, Follower.look, sizes))
-    monkeypatch.setattr("dlmengine.engine.worker.write_one_token", lambda core: None)
+        sizes = lambda decoder: [len(decoder.row.policy.masks)]  # noqa: E731
+        monkeypatch.setattr(
+            IncrementalDecoder, "look", raising_for(17, IncrementalDecoder.look, sizes)
+        )
 
     good = [{"prompt": "a", "seed": seed, "max_tokens": 6} for seed in (0, 1)]
     sent = [gate.send(body) for body in (good[0], bad, good[1])]

@@ -9,14 +9,16 @@ from support import SETTINGS, copy_checkpoint, random_pack
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dlmengine import Engine, Request
-from dlmengine.engine.following import HALF_A_CHARACTER, Follower, certain
+from dlmengine.runtime import Row
+from dlmengine.serve.incremental import HALF_A_CHARACTER, IncrementalDecoder, certain
+from dlmengine.tasks.task import make_task
 
 
 @pytest.fixture(scope="module")
 def engine(tiny, tmp_path_factory):
     """Each token is a byte, and most are half of a character."""
     folder = copy_checkpoint(tiny["roberta"], tmp_path_factory.mktemp("stream") / "bytes")
-    spec, split = Engine.load(folder, device="cpu").core.model.spec, pre_tokenizers.ByteLevel(False)
+    spec, split = Engine.load(folder, device="cpu").model.spec, pre_tokenizers.ByteLevel(False)
     special = {i: f"<|{i}|>" for i in {*spec.barred_ids, *spec.end_ids}}
     text = "ab" + "".join(chr(0x100 + 64 * (i % 28) + i) for i in range(64))
     letters = iter(dict.fromkeys("".join(word for word, _ in split.pre_tokenize_str(text))))
@@ -30,13 +32,12 @@ def engine(tiny, tmp_path_factory):
 
 def each_pass(engine, prompt, **keywords):
     """The settled text and the progress after each pass, with none skipped."""
-    core = engine.core
-    task = core.call(seed=0, keywords=keywords).task(Request(prompt), 0)
-    follower = Follower(core.start(task), is_streamed=True, shows_canvas=True)
+    task = make_task(engine.options(seed=0, keywords=keywords), Request(prompt), 0)
+    decoder = IncrementalDecoder(Row(task), is_streamed=True, shows_canvas=True)
     seen = []
-    for [row] in core.passes(None, [follower.row], core.room_for([task])):
-        follower.look()
-        seen.append((row.settled_text(), follower.progress))
+    for [row] in engine.runner.run(None, [decoder.row], engine.runner.limits_for([task])):
+        decoder.look()
+        seen.append((row.settled_text(), decoder.progress))
     return seen
 
 

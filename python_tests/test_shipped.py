@@ -7,7 +7,7 @@ import torch
 from support import POLES
 
 from dlmengine import Pack, Request
-from dlmengine.judges.jury import Jury
+from dlmengine.judges.poles import PoleJudges
 
 
 @pytest.mark.network
@@ -19,8 +19,8 @@ def test_each_pole_is_judged_as_itself_and_not_as_its_opposite(default_engine, n
     prompts = ["I think this is", "The experience was", "It was", "Today"]
     requests = [Request(p, pole, seed=i) for pole in poles for i, p in enumerate(prompts)]
     samples = default_engine.generate(requests, pack=pack, length=12, cache="dual")
-    jury = Jury(pack, None, torch.device("cpu"))
-    jury.seat(poles)
+    jury = PoleJudges(pack, None, torch.device("cpu"))
+    jury.load(poles)
     scores = jury([sample.text for sample in samples], [poles] * len(samples))
     halves = scores[: len(prompts)], scores[len(prompts) :]
     for pole, (own, opposite) in zip(poles, (halves, halves[::-1]), strict=True):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from dlmengine.errors import InputError
-from dlmengine.tables import MAX_ROW_CHARACTERS, read_rows
+from dlmengine.io.tables import MAX_ROW_CHARACTERS, read_rows
 
 ROWS = [{"text": "Café, 東京", "label": "1"}, {"text": 'two\n"lines"', "label": "2"}]
 CSV = 'text,label\n"Café, 東京",1\n"two\n""lines""",2\n'
@@ -114,5 +114,5 @@ def test_a_missing_file_and_an_unknown_encoding_are_named(read, tmp_path):
 
 
 def test_reading_needs_no_torch():
-    code = "import sys, dlmengine.tables; sys.exit('torch' in sys.modules)"
+    code = "import sys, dlmengine.io.tables; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

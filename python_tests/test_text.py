@@ -6,13 +6,15 @@ import pytest
 from support import CHAT_TEMPLATE, DATA, MODELS, add_tokenizer, copy_checkpoint
 
 from dlmengine import Engine, Request
-from dlmengine.engine.text import Codec
 from dlmengine.errors import InputError
+from dlmengine.runtime import Row
+from dlmengine.tasks.task import make_task
+from dlmengine.tasks.text import Codec
 
 
 def written(engine, prompt, tokens):
     """The sample of a row that has drawn `tokens`."""
-    row = engine.core.start(engine.core.call().task(Request(prompt, length=len(tokens)), 0))
+    row = Row(make_task(engine.options(), Request(prompt, length=len(tokens)), 0))
     row.policy.canvas[row.policy.generated], row.is_done = tokens, True
     return row.sample()
 
@@ -33,7 +35,7 @@ def test_gaps_are_filled_and_the_rest_is_kept(tiny_engine, family):
     assert sample.text == f"{a}one{b}{c}{d} two{e}."
     assert (sample.completion, sample.finish_reason) == (a + b + c + d + e, "length")
 
-    codec, mask = engine.core.codec, [engine.core.model.spec.mask_id]
+    codec, mask = engine.codec, [engine.model.spec.mask_id]
     ids = mask + codec.ids("one") + mask * 3 + codec.ids(" two") + mask + codec.ids(".")
     assert engine.generate(Request(ids, seed=0), steps=3, ban_eos=True)[0].tokens == sample.tokens
 
@@ -69,7 +71,7 @@ def test_an_instruct_checkpoint_chats_by_default(tiny_engine, tmp_path, family, 
 
 def test_text_is_cut_at_the_end_token_and_tokens_are_whole(tiny_engine):
     engine = tiny_engine("mdlm")
-    [end] = engine.core.model.spec.end_ids
+    [end] = engine.model.spec.end_ids
     samples = engine.generate(["ab"] * 30, length=20, steps=2, temperature=50, seed=0)
     assert any(end in sample.tokens[:-1] for sample in samples)
     for sample in samples:
@@ -80,21 +82,21 @@ def test_text_is_cut_at_the_end_token_and_tokens_are_whole(tiny_engine):
 def test_the_end_of_a_turn_cuts_too(tmp_path):
     folder = add_tokenizer(copy_checkpoint(DATA / "llada", tmp_path / "llada", eot_token_id=94))
     engine = Engine.load(folder, device="cpu")
-    ids = engine.core.codec.ids
+    ids = engine.codec.ids
     sample = written(engine, "a", [*ids("bc"), 94, *ids("de")])
     assert (sample.text, sample.completion, sample.finish_reason) == ("abc", "bc", "stop")
 
 
 def test_an_unconditional_document_may_open_with_the_end_token(tiny_engine):
     engine = tiny_engine("mdlm")
-    ids = engine.core.codec.ids
+    ids = engine.codec.ids
     assert written(engine, "", [63, *ids("ab"), 63, *ids("c")]).text == "ab"
 
 
 @pytest.mark.parametrize("family", MODELS)
 def test_the_default_length_fits_the_room_that_is_left(tiny_engine, family):
     engine = tiny_engine(family)
-    room = engine.core.model.spec.max_length - 2 * len(engine.core.codec.closing)
+    room = engine.model.spec.max_length - 2 * len(engine.codec.closing)
     assert len(engine.generate("a" * (room - 5), steps=2)[0].tokens) == 5
 
 
@@ -160,4 +162,4 @@ def test_an_id_past_the_tokenizer_has_no_text(tiny_engine):
         __len__ = lambda self: 50  # noqa: E731
         decode = staticmethod(lambda ids, **_: "".join("abcde"[token // 10] for token in ids))
 
-    assert Codec(Short(), tiny_engine("dream").core.model.spec, None).text([1, 77, 49]) == "ae"
+    assert Codec(Short(), tiny_engine("dream").model.spec, None).text([1, 77, 49]) == "ae"

@@ -20,7 +20,7 @@ def hooked_states(engine, layers, **options):
     seen = {n: [] for n in layers}
     with ExitStack() as hooks:
         for n in layers:
-            block = engine.core.model.blocks[n]
+            block = engine.model.blocks[n]
             hook = block.register_forward_hook(lambda _, __, x, n=n: seen[n].append(x[0].clone()))
             hooks.enter_context(hook)
         [sample] = engine.generate("a cat", **options)
@@ -64,15 +64,13 @@ def test_changes_no_sample_and_shows_each_canvas(tiny_engine, family, keywords):
     trace = engine.trace("ab", **options)
     assert [trace.sample] == engine.generate("ab", **options)
     assert len(trace.canvas) == trace.sample.passes + 1
-    is_new = trace.canvas[0] == engine.core.model.spec.mask_id
+    is_new = trace.canvas[0] == engine.model.spec.mask_id
     assert trace.canvas[-1][is_new].tolist() == trace.sample.tokens
     table = trace.table()
     assert set(table["pass"]) == set(range(trace.sample.passes))
     # Each activation lies where its token does, with a cache's window or a lookahead too.
     ids = trace.canvas[table["pass"], table["position"]].tolist()
-    words = {i: engine.tokenizer.decode([i]) for i in set(ids)} | {
-        engine.core.model.spec.mask_id: "░"
-    }
+    words = {i: engine.tokenizer.decode([i]) for i in set(ids)} | {engine.model.spec.mask_id: "░"}
     assert table["token"].tolist() == [words[i] for i in ids]
 
 
@@ -130,7 +128,7 @@ def test_names_a_mistake(tiny_engine, options, message):
 @pytest.mark.parametrize("family", ["roberta", "mdlm", "dream"])
 def test_states_and_logits_take_text(tiny_engine, family):
     engine = tiny_engine(family)
-    codec, mask = engine.core.codec, engine.core.model.spec.mask_id
+    codec, mask = engine.codec, engine.model.spec.mask_id
     ids = [*(codec.opening or codec.start), *codec.ids("ab"), mask, *codec.closing]
     assert torch.equal(engine.logits("ab [MASK]"), engine.logits([ids]))
     both = engine.states(["a longer text", "ab [MASK]"], [1])[1]

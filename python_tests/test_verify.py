@@ -13,10 +13,9 @@ import torch
 from support import random_pack
 from test_jobs import OUT, files, written
 
-from dlmengine import Request
-from dlmengine.engine import verify
+from dlmengine import Request, verify
 from dlmengine.errors import InputError
-from dlmengine.judges.jury import Jury
+from dlmengine.judges.poles import PoleJudges
 from dlmengine.judges.text import is_repetitive
 from dlmengine.steering.records import JudgeSpec
 
@@ -177,8 +176,8 @@ def test_a_named_classifier_gives_transformers_own_scores(classifier):
 
     texts, poles = ["a b", "hello there", "c d"], ["negative", "sports", "formal"]
     judges = {"negative": str(classifier), "sports": f"{classifier}:positive"}
-    jury = Jury(PACK, judges | {"formal": f"{classifier}:1"}, torch.device("cpu"))
-    jury.seat(poles)
+    jury = PoleJudges(PACK, judges | {"formal": f"{classifier}:1"}, torch.device("cpu"))
+    jury.load(poles)
     wanted = pipeline("text-classification", str(classifier), top_k=None)(texts)
     for found, labels in zip(jury(texts, [poles] * 3), wanted, strict=True):
         p = next(label["score"] for label in labels if label["label"] == "NEGATIVE")
@@ -190,8 +189,8 @@ def test_a_zero_shot_judge_gives_transformers_own_scores(tiny_with_tokenizer, tm
 
     labels = ["contradiction", "neutral", "entailment"]
     folder = str(write_classifier(tmp_path, tiny_with_tokenizer["roberta"], labels))
-    jury = Jury(PACK, {"sports": folder, "formal": f"{folder}:stiff"}, torch.device("cpu"))
-    jury.seat(["sports", "formal"])
+    jury = PoleJudges(PACK, {"sports": folder, "formal": f"{folder}:stiff"}, torch.device("cpu"))
+    jury.load(["sports", "formal"])
     [found] = jury(["a b"], [["sports", "formal"]])
     for pole, label in (("sports", "sports"), ("formal", "stiff")):
         wanted = pipeline("zero-shot-classification", folder)("a b", [label], multi_label=True)

@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 from support import MODELS, random_pack
 
 from dlmengine import Engine, Request
-from dlmengine.backbones import Checkpoint, load_backbone
-from dlmengine.backbones.loading import dry_run
-from dlmengine.engine.recipe import load_recipe
 from dlmengine.errors import InputError, LoadError
 from dlmengine.layers.linear import Embedding, Linear
 from dlmengine.layers.packed import FORMATS, Packed
+from dlmengine.loading.backbone import dry_run, load_backbone
+from dlmengine.loading.checkpoint import Checkpoint
+from dlmengine.loading.recipe import load_recipe
 
 CPU = torch.device("cpu")
 IDS = torch.arange(5, 53).view(2, 24)
@@ -31,12 +31,12 @@ def distance(found, expected):
 @each_format
 def test_every_matrix_is_rounded_and_counted(tiny, tiny_engine, family, weights):
     engine = Engine.load(tiny[family], device="cpu", weights=weights)
-    modules = list(engine.core.model.modules())
+    modules = list(engine.model.modules())
     matrices = [m.weight for m in modules if isinstance(m, Linear)]
     matrices += [m.table for m in modules if isinstance(m, Embedding)]
     assert {matrix.codes.shape[2] for matrix in matrices} == {FORMATS[weights]}
-    assert engine.core.identity.matches(tiny_engine(family).core.identity)
-    assert engine.core.loading == {"weights": weights}
+    assert engine.identity.matches(tiny_engine(family).identity)
+    assert engine.loading == {"weights": weights}
 
     held = {id(matrix): matrix for matrix in matrices}.values()
     manifest = dry_run(Checkpoint(tiny[family]).config)[1]
@@ -65,7 +65,7 @@ def test_both_paths_against_floats_rounded_by_hand(tiny, tiny_engine, tmp_path, 
     eight_bits = distance(expected["int8"].logits(IDS), tiny_engine(family).logits(IDS))
     for weights, floats in expected.items():
         plain, _ = load_backbone(Checkpoint(tiny[family]), CPU, torch.float32, False, weights)
-        found = Engine(plain, floats.core.identity, None).logits(IDS)
+        found = Engine(plain, floats.identity, None).logits(IDS)
         assert distance(found, floats.logits(IDS)) < 1e-4
         found = Engine.load(tiny[family], device="cpu", weights=weights).logits(IDS)
         assert 0 < distance(found, floats.logits(IDS)) < 2 * eight_bits

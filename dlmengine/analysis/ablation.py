@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
 
-from dlmengine.evaluate.metrics import Summary, interference, summarize
-from dlmengine.evaluate.trials import Condition, Trials
 from dlmengine.fit.features import assemble, strongest
 from dlmengine.fit.run import Run
 from dlmengine.steering import Pack
+from dlmengine.sweep.metrics import Summary, interference, summarize
+from dlmengine.sweep.trials import Condition, Trials
 
 Cut = tuple[Sequence[int], int]  # the layers kept, and the features kept for each pole and layer
 

@@ -11,7 +11,7 @@ from dlmengine.backbones.base import noise_level
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError, NumericError
 from dlmengine.fit.dynamics import Trajectory
-from dlmengine.samplers.offers import LOGITS_AT_ONCE, barred
+from dlmengine.samplers.batch import LOGITS_AT_ONCE, barred
 from dlmengine.steering.optimal import Array
 
 
@@ -22,9 +22,9 @@ def logit_lens(engine: Engine, trajectories: Iterable[Trajectory]) -> Array:
     The whole head reads each block, with the noise level if it takes one: the paper's conditioned
     lens. A look with no masks, such as the last, gives NaN.
     """
-    if not engine.core.model.spec.has_mask:
-        raise InputError(f"The lens reads masks, and {engine.core.identity.id} has no mask token.")
-    hits, totals = zip(*(_agreement(engine.core.model, one) for one in trajectories), strict=True)
+    if not engine.model.spec.has_mask:
+        raise InputError(f"The lens reads masks, and {engine.identity.id} has no mask token.")
+    hits, totals = zip(*(_agreement(engine.model, one) for one in trajectories), strict=True)
     return (torch.stack(hits).sum(0) / torch.stack(totals).sum(0)).numpy()
 
 

@@ -13,21 +13,23 @@ import torch
 
 from dlmengine.analysis.ablation import Cut, ablate, layer_windows
 from dlmengine.analysis.lens import logit_lens
-from dlmengine.engine import Engine, Request
+from dlmengine.engine import Engine
 from dlmengine.errors import check_format, unknown
-from dlmengine.evaluate.store import locked
-from dlmengine.evaluate.sweep import sweep_settings
-from dlmengine.evaluate.trials import Trials
-from dlmengine.files import PathLike, read_json, write_json
 from dlmengine.fit.dynamics import Trajectory, trajectories_in_batches
 from dlmengine.fit.probing import accuracy_by_layer
 from dlmengine.fit.run import Run
 from dlmengine.fit.words import promoted_words
+from dlmengine.io.files import PathLike, read_json, write_json
+from dlmengine.io.log import locked
+from dlmengine.io.progress import progress
 from dlmengine.judges.models import Panel
 from dlmengine.limits import whole_number
-from dlmengine.progress import progress
 from dlmengine.samplers.random import row_seed
 from dlmengine.steering import Pack
+from dlmengine.sweep.run import sweep_settings
+from dlmengine.sweep.trials import Trials
+from dlmengine.tasks.requests import Request
+from dlmengine.tasks.task import make_task
 
 FORMAT = 1
 SAMPLES = 20
@@ -66,7 +68,7 @@ def measure(
                 continue
             engine = engine or run.load_engine(model, device, dtype, **loading)
             assert engine.pack is not None
-            if name == "lens" and name not in names and not engine.core.model.spec.has_mask:
+            if name == "lens" and name not in names and not engine.model.spec.has_mask:
                 logger.info("lens: left out, as this model has no mask token")
                 continue
             result = work(run, engine, engine.pack, samples)
@@ -105,12 +107,12 @@ def _words(run: Run, engine: Engine, pack: Pack, samples: int) -> list[dict[str,
 
 def _lens(run: Run, engine: Engine, pack: Pack, samples: int) -> list[list[float | None]]:
     settings, prompts = run.settings, run.settings.prompts
-    call = engine.core.call(seed=row_seed(settings.seed, LENS_SEED), keywords=settings.sampling)
-    tasks = [call.task(Request(prompts[i % len(prompts)]), i) for i in range(samples)]
+    options = engine.options(seed=row_seed(settings.seed, LENS_SEED), keywords=settings.sampling)
+    tasks = [make_task(options, Request(prompts[i % len(prompts)]), i) for i in range(samples)]
 
     def generated() -> Iterator[Trajectory]:
         with progress("Reading each layer", samples, "samples") as advance:
-            for _, found in trajectories_in_batches(engine, call, tasks, LENS_LOOKS + 1):
+            for _, found in trajectories_in_batches(engine, options, tasks, LENS_LOOKS + 1):
                 for one in found:
                     yield one
                     advance(1)

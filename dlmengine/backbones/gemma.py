@@ -19,7 +19,7 @@ from dlmengine.backbones.config import (
 )
 from dlmengine.backbones.llama import gated_mlp
 from dlmengine.backbones.weights import Weights
-from dlmengine.layers.experts import Experts, Route
+from dlmengine.layers.mlp import Experts, Route
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.passes import Context, Pass
 from dlmengine.layers.rotation import frequencies, rotation
@@ -117,7 +117,7 @@ class Acceptance(Section):
     entropy_bound: float | None = Field(default=None, ge=0)
 
 
-class Generation(GenerationConfig):
+class Row(GenerationConfig):
     """What it leaves out, the recipe gives."""
 
     max_denoising_steps: PositiveInt | None = None
@@ -134,7 +134,7 @@ class Config(ModelConfig):
     )
 
     text_config: Text
-    generation_config: Generation = Generation()
+    generation_config: Row = Row()
     canvas_length: PositiveInt = 256
     eos_token_id: int | list[int] | None = None
     image_token_id: int | None = None

@@ -11,7 +11,7 @@ from dlmengine.backbones.base import Spec
 from dlmengine.backbones.config import names
 from dlmengine.backbones.llama import Config, Layout, gated_mlp
 from dlmengine.backbones.weights import Weights
-from dlmengine.layers.experts import Experts, Route
+from dlmengine.layers.mlp import Experts, Route
 
 
 class Llada2(Config):

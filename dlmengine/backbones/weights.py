@@ -1,13 +1,11 @@
 """Where a backbone's constructor gets its tensors: a checkpoint, random numbers, or nowhere."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from dlmengine.backbones.checkpoint import Checkpoint
 from dlmengine.errors import LoadError
 from dlmengine.layers.attention import Attention
 from dlmengine.layers.linear import Embedding, Linear, onednn_serves
@@ -152,40 +150,6 @@ class Manifest(Weights):
         floats = self.parameters - sum(map(math.prod, self.matrices))
         rounded = sum(packed_bytes(*shape, FORMATS[format]) for shape in self.matrices)
         return floats * dtype.itemsize + rounded
-
-
-class StoredWeights(Weights):
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: torch.device,
-        dtype: torch.dtype,
-        tuned: bool,
-        format: str | None = None,
-    ) -> None:
-        super().__init__(device, dtype, tuned, format)
-        self.checkpoint = checkpoint
-        self.samples: dict[str, list[float]] = {}
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        # A copy, so that the file's pages are let go at once.
-        return self._mapped(name).to(self.device, self.dtype, copy=True).contiguous()
-
-    def exact(self, name: str, *shape: int) -> Tensor:
-        return self._mapped(name).to(self.device, torch.float32, copy=True).contiguous()
-
-    def borrow(self, name: str, *shape: int) -> Tensor:
-        mapped = self._mapped(name)
-        return mapped if self.bits else mapped.to(self.device, self.dtype).contiguous()
-
-    def _mapped(self, name: str) -> Tensor:
-        mapped = self.checkpoint.read(name)
-        self.samples[name] = mapped.flatten()[:32].bfloat16().tolist()
-        return mapped
-
-    def fingerprint(self) -> str:
-        """Names the weights whatever their folder, shards or format. Packs store it: keep it."""
-        return hashlib.sha256(repr(sorted(self.samples.items())).encode()).hexdigest()[:16]
 
 
 class RandomWeights(Weights):

@@ -37,7 +37,7 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
 ) -> None:
     """Time steered generation against unsteered generation and hooks, and in each decoding mode."""
-    from dlmengine.latency import run
+    from dlmengine.bench import run
 
     report = run.bench(
         method or (),

@@ -18,7 +18,7 @@ def doctor() -> None:
 
     import torch
 
-    from dlmengine.engine import health
+    from dlmengine import doctor as health
     from dlmengine.steering.op import extension
 
     cuda = f"CUDA for {extension.cuda_archs}" if extension.cuda_archs else "no CUDA"

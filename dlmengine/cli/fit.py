@@ -11,7 +11,7 @@ from typer import Option
 from dlmengine.cli import options
 from dlmengine.cli.output import print_table, say
 from dlmengine.errors import InputError
-from dlmengine.files import reading
+from dlmengine.io.files import reading
 
 Text = str | None
 

@@ -68,16 +68,16 @@ def generate(
 
     from dlmengine.cli.watch import watching
     from dlmengine.engine import Engine
-    from dlmengine.engine.verify import Demand
     from dlmengine.jobs import Inputs, Job, Rank
-    from dlmengine.judges.jury import parse_judges
+    from dlmengine.judges.poles import parse_judges
     from dlmengine.steering import Pack
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_schedule, parse_steer
+    from dlmengine.verify import VerifyOptions
 
     # A model can take minutes to load, so all that can be refused without it comes first.
     strengths, weights = parse_steer(steer or []), parse_schedule(schedule or [])
-    demand = Demand(verify, tries, parse_judges(judge or []), unique)
+    checks = VerifyOptions(verify, tries, parse_judges(judge or []), unique)
     chosen = None if pack is None else Pack.load(pack)
     if chosen is not None:
         resolve(chosen, strengths, weights)
@@ -87,9 +87,9 @@ def generate(
             raise InputError("Under torchrun the ranks share a terminal, so none can --watch.")
         placed: dict[str, Any] = loading | {"device": rank.device(loading.get("device"))}
         engine = Engine.load(pack=chosen, graphs=graphs, **placed)
-        call = engine.core.call(strengths, weights, seed, None, sampling)
+        shared = engine.options(strengths, weights, seed, None, sampling)
         show = stack.enter_context(watching()) if watch else None
-        return Job(engine, call, inputs, n, batch_size, show, demand)
+        return Job(engine, shared, inputs, n, batch_size, show, checks)
 
     with ExitStack() as stack:
         jobs.run_job(files, make_job, _print_text, as_json, n)

@@ -23,7 +23,7 @@ def info(
 
     It reads no weights. A --schedule is rated against each pole's measured sensitivity.
     """
-    from dlmengine.engine.devices import choose_device
+    from dlmengine.loading.device import choose_device
     from dlmengine.steering import Pack, op
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_schedule
@@ -52,9 +52,9 @@ def _print_model(
     model: str | None, pack: "Pack | None", name: str | None, mask_id: int | None
 ) -> "Pack | None":
     """Return the pack that goes with the model."""
-    from dlmengine.backbones.loading import dry_run
-    from dlmengine.engine.opening import open_checkpoint
-    from dlmengine.engine.recipe import load_recipe, locate, recipe_names
+    from dlmengine.loading.backbone import dry_run
+    from dlmengine.loading.opening import open_checkpoint
+    from dlmengine.loading.recipe import load_recipe, locate, recipe_names
     from dlmengine.steering import Pack
 
     source = locate(model)
@@ -123,8 +123,8 @@ def _print_measurements(pack: "Pack", pole: "Pole", given: "Schedule | None") ->
     if given is not None and (not isinstance(given, dict) or pole.name in given):
         schedules["yours"] = given[pole.name] if isinstance(given, dict) else given
     for name, schedule in schedules.items():
-        (dose,) = resolve(pack, {pole.name: 1}, schedule)
+        (spec,) = resolve(pack, {pole.name: 1}, schedule)
         sign = -1 if pack.find(pole.name)[1] else 1
-        weights = stretch(sign * dose.alpha.mean(1), len(pole.sensitivity.gain))
+        weights = stretch(sign * spec.alpha.mean(1), len(pole.sensitivity.gain))
         value, low, high = efficiency(weights.tolist(), pole.sensitivity)
         say(f"  {name + ':':<9} cos θ = {value:.2f}, 95% interval {low:.2f} to {high:.2f}")

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from dlmengine import tables
 from dlmengine.cli import options
 from dlmengine.cli.output import say
 from dlmengine.errors import InputError
+from dlmengine.io import tables
 from dlmengine.limits import MAX_EXAMPLES
 
 PROMPT, CHAT_PROMPT = "I think this is", "Tell me about your day."
@@ -47,10 +47,11 @@ def learn(
     out = out.expanduser()
     _check_writable(out, overwrite or (pack is not None and out.resolve() == Path(pack).resolve()))
 
-    from dlmengine.engine import Engine, Request
-    from dlmengine.engine.learn import check_name, contrasted
+    from dlmengine.engine import Engine
+    from dlmengine.learning.learn import check_name, contrasted
     from dlmengine.sae import load_sae
     from dlmengine.steering import Pack
+    from dlmengine.tasks.requests import Request
 
     # A model can take minutes to load, so all that can be refused without it comes first.
     check_name(pole)
@@ -67,7 +68,7 @@ def learn(
     learned = engine.learn(pole, wanted, others, sae=saes)
     (learned if kept is None else kept.merge(learned)).save(out)
     if prompt is None:
-        prompt = CHAT_PROMPT if engine.core.sampling.chat else PROMPT
+        prompt = CHAT_PROMPT if engine.sampling.chat else PROMPT
     model = f"--model {shlex.quote(loading['model'])} " if "model" in loading else ""
     say(f"Saved. Use it with: {model}--pack {shlex.quote(str(out))} --steer {shlex.quote(pole)}")
     requests = [Request(prompt, {}, seed=0), Request(prompt, pole, seed=0)]

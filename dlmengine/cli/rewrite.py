@@ -51,8 +51,8 @@ def rewrite(
     files = jobs.Files(texts, source, encoding, output, overwrite, column="text")
 
     from dlmengine.engine import Engine
-    from dlmengine.engine.rewrite import checked_share, rewriting
     from dlmengine.jobs import Inputs, Job, Rank
+    from dlmengine.rewriting.rewrite import Rewriter, checked_share, rewrite_options
     from dlmengine.steering import Pack
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_steer
@@ -65,15 +65,15 @@ def rewrite(
     def make_job(inputs: Inputs, rank: Rank) -> Job:
         placed: dict[str, Any] = loading | {"device": rank.device(loading.get("device"))}
         engine = Engine.load(pack=chosen, **placed)
-        call = rewriting(engine.core, strengths, share, seed, None, {"temperature": temperature})
-        return Job(engine, call, inputs, batch_size=batch_size, rewrite=share)
+        shared = rewrite_options(engine, strengths, seed, None, {"temperature": temperature})
+        return Job(engine, shared, inputs, batch_size=batch_size, rewriter=Rewriter(engine, share))
 
     jobs.run_job(files, make_job, _print_changes, as_json)
 
 
 def _print_changes(row: dict[str, Any], total: int) -> None:
     """A terminal gets the changes in colour. A pipe gets the new text, and stderr the changes."""
-    from dlmengine.engine.rewrite import pieces
+    from dlmengine.rewriting.rewrite import pieces
 
     label = f"[{row['index']}] " if total > 1 else ""
     if "error" in row:

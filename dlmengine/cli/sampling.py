@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from dlmengine.cli.flags import Command, with_flags
+from dlmengine.cli.options import Command, with_flags
 from dlmengine.errors import InputError
 from dlmengine.sampling import FAST_HELP, Sampling
 

@@ -66,13 +66,13 @@ def serve(
     # A model can take minutes to load, so all that can be refused without it comes first.
     with bound(host, port) as listener:
         from dlmengine.engine import Engine
-        from dlmengine.engine.service import Service
         from dlmengine.serve.server import Server
+        from dlmengine.serve.service import Service
         from dlmengine.steering import Pack
 
         pack = reduce(Pack.merge, map(Pack.load, packs)) if packs else None
         engine = Engine.load(pack=pack, graphs=graphs, **loading)
         # uvicorn raises the signal again once it has finished the requests in hand.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        with Service(engine.core, batch_size, queue, context, batch_tokens, sampling) as service:
+        with Service(engine, batch_size, queue, context, batch_tokens, sampling) as service:
             Server(service, access, name).run([listener])

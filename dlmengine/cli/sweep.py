@@ -9,7 +9,7 @@ from dlmengine.cli import options
 from dlmengine.cli.output import print_table, say
 
 if TYPE_CHECKING:
-    from dlmengine.evaluate.sweep import Point, Table
+    from dlmengine.sweep.run import Point, Table
 
 Text = str | None
 
@@ -42,8 +42,8 @@ def sweep(
     """Compare steering methods across strengths, and print the paper's Table 3."""
     from dlmengine.engine import Engine
     from dlmengine.errors import InputError
-    from dlmengine.evaluate.sweep import sweep, sweep_settings
     from dlmengine.fit.run import MANIFEST, Run
+    from dlmengine.sweep.run import sweep, sweep_settings
 
     given = {
         "methods": _listed(methods),
@@ -63,7 +63,7 @@ def sweep(
     else:
         engine = Engine.load(pack=source, **loading)
     if engine.pack is None:
-        raise InputError(engine.core.call().no_pack)
+        raise InputError(engine.options().no_pack)
     settings = sweep_settings(engine, engine.pack, changes)
     _print(sweep(engine, engine.pack, settings, out or Path("sweep")))
 

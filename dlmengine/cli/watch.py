@@ -12,8 +12,8 @@ from rich.text import Text
 from dlmengine.cli.output import printable
 
 if TYPE_CHECKING:
-    from dlmengine.engine import Sample
     from dlmengine.jobs.job import Watch
+    from dlmengine.tasks.requests import Sample
 
 
 @contextmanager

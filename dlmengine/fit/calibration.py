@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from dlmengine.evaluate.metrics import Gates, Summary, summarize
-from dlmengine.evaluate.trials import Condition, Trials, rounded, shift_length
 from dlmengine.steering import Pack
 from dlmengine.steering.records import Calibration
+from dlmengine.sweep.metrics import Gates, Summary, summarize
+from dlmengine.sweep.trials import Condition, Trials, rounded, shift_length
 
 CONTROL = 0.8  # the confidence that defines α* (C.7.2)
 SATURATED = 0.97

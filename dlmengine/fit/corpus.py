@@ -14,11 +14,12 @@ import torch
 from pydantic import BaseModel
 
 from dlmengine.errors import InputError
-from dlmengine.files import download, reading
 from dlmengine.fit.settings import AttributeSettings, FitSettings
+from dlmengine.io.files import reading
+from dlmengine.io.hub import download
+from dlmengine.io.progress import progress
+from dlmengine.io.tables import folded, read_rows
 from dlmengine.judges.models import Judge
-from dlmengine.progress import progress
-from dlmengine.tables import folded, read_rows
 
 HUB = "hf://datasets/"
 LEAST_PER_POLE = 50

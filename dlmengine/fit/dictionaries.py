@@ -13,12 +13,12 @@ from torch import Tensor
 
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError
-from dlmengine.files import reading, replacing
 from dlmengine.fit.memory import Budget, buffer_batches
 from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import noised_states, tokenized, without_sinks
 from dlmengine.fit.statistics import Moments
-from dlmengine.progress import progress
+from dlmengine.io.files import reading, replacing
+from dlmengine.io.progress import progress
 from dlmengine.sae import SAE, load_sae
 from dlmengine.sae.model import FILE_NAME
 from dlmengine.sae.sinks import ordinary_tokens
@@ -35,7 +35,7 @@ def train_saes(
     engine: Engine, texts: Sequence[str], layers: list[int], settings: FitSettings, folder: Path
 ) -> None:
     """Train as many layers at once as memory allows. No SAE depends on which it trains beside."""
-    spec, path = engine.core.model.spec, folder / CHECKPOINT
+    spec, path = engine.model.spec, folder / CHECKPOINT
     together = Budget(settings, spec, layers, engine.device, engine.dtype).together()
     batches = buffer_batches(settings, spec.width, layers)
     while waiting := [n for n in layers if not (folder / f"layer_{n}" / FILE_NAME).exists()]:
@@ -112,13 +112,13 @@ def _fill(
 ) -> dict[int, Tensor]:
     """`size` states at each layer, less that layer's sinks, from texts drawn at random."""
     rng = random.Random(settings.seed + first_step)
-    framing = len(engine.core.codec.opening + engine.core.codec.closing)
+    framing = len(engine.codec.opening + engine.codec.closing)
     rows: list[Tensor] = []
     tokens = 0
     while tokens < size:
         rows += tokenized(engine, [rng.choice(texts)], settings.text_tokens)
         tokens += len(rows[-1]) - framing
-    width = engine.core.model.spec.width
+    width = engine.model.spec.width
     buffer = {layer: torch.empty(tokens, width, device=engine.device) for layer in layers}
     filled = dict.fromkeys(layers, 0)
     for states in noised_states(engine, rows, None, layers, generator):
@@ -131,7 +131,7 @@ def _fill(
 
 def given_saes(engine: Engine, sources: Sequence[str]) -> dict[int, SAE]:
     """Open each "SOURCE", or "LAYER=SOURCE" where the file does not say its layer."""
-    spec, saes = engine.core.model.spec, {}
+    spec, saes = engine.model.spec, {}
     for given in sources:
         number, equals, rest = given.partition("=")
         is_placed = bool(equals) and number.isdecimal()

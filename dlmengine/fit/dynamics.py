@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dlmengine.batching import like_lengths
-from dlmengine.engine import Engine, Request, Sample
-from dlmengine.engine.core import BATCH_TOKENS
-from dlmengine.engine.generation import Generation
-from dlmengine.engine.tasks import Call, Task
+from dlmengine.engine import Engine
 from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import states_of
-from dlmengine.progress import progress
+from dlmengine.io.progress import progress
+from dlmengine.layers.batching import like_lengths
+from dlmengine.runtime import Row
+from dlmengine.runtime.runner import BATCH_TOKENS
 from dlmengine.sae.model import normalize
 from dlmengine.samplers.random import row_seed
 from dlmengine.steering import Pack
+from dlmengine.tasks.requests import Request, Sample
+from dlmengine.tasks.task import Options, Task, make_task
 
 CONFIDENT = 0.8
 LEAST_CONFIDENT_SAMPLES = 10
@@ -42,11 +43,13 @@ class Activity(NamedTuple):
     counts: Tensor  # [samples, looks, 2]
 
 
-def trajectories(engine: Engine, call: Call, tasks: Sequence[Task], looks: int) -> list[Trajectory]:
+def trajectories(
+    engine: Engine, options: Options, tasks: Sequence[Task], looks: int
+) -> list[Trajectory]:
     """Look i precedes tick ⌈i · ticks / (looks - 1)⌉ of the clock, as `stretch` divides."""
-    core, rows = engine.core, [engine.core.start(task, []) for task in tasks]
+    rows = [Row(task, []) for task in tasks]
 
-    def look(row: Generation) -> None:
+    def look(row: Row) -> None:
         due, ids = looks, row.policy.canvas
         if not row.is_done:
             due = min(row.move.clock * (looks - 1) // row.policy.ticks + 1, looks - 1)
@@ -54,7 +57,9 @@ def trajectories(engine: Engine, call: Call, tasks: Sequence[Task], looks: int) 
         # A skipped step changes nothing, so its look is the same as this one.
         row.key += [torch.tensor(ids)] * (due - len(row.key))
 
-    for ran in chain([rows], core.passes(call.pack, rows, core.room_for(tasks))):
+    for ran in chain(
+        [rows], engine.runner.run(options.pack, rows, engine.runner.limits_for(tasks))
+    ):
         for row in ran:
             row.check()
             look(row)
@@ -63,26 +68,26 @@ def trajectories(engine: Engine, call: Call, tasks: Sequence[Task], looks: int) 
 
 
 def trajectories_in_batches(
-    engine: Engine, call: Call, tasks: Sequence[Task], looks: int
+    engine: Engine, options: Options, tasks: Sequence[Task], looks: int
 ) -> Iterator[tuple[list[int], list[Trajectory]]]:
     """A batch at a time, with the tasks' indices, since each holds many canvases."""
     for batch in like_lengths([task.size for task in tasks], BATCH_TOKENS[engine.device.type]):
-        yield batch, trajectories(engine, call, [tasks[i] for i in batch], looks)
+        yield batch, trajectories(engine, options, [tasks[i] for i in batch], looks)
 
 
 def track(
     engine: Engine, pack: Pack, settings: FitSettings
 ) -> tuple[list[Sample], dict[int, Activity]]:
     total, looks = settings.dynamics_samples, settings.blocks * LOOKS_PER_BLOCK + 1
-    call = engine.core.call(seed=row_seed(settings.seed, SEED_OFFSET), keywords=settings.sampling)
-    prompts, spec = settings.prompts, engine.core.model.spec
-    tasks = [call.task(Request(prompts[i % len(prompts)]), i) for i in range(total)]
-    block = None if spec.block is None else call.sampling.block
+    options = engine.options(seed=row_seed(settings.seed, SEED_OFFSET), keywords=settings.sampling)
+    prompts, spec = settings.prompts, engine.model.spec
+    tasks = [make_task(options, Request(prompts[i % len(prompts)]), i) for i in range(total)]
+    block = None if spec.block is None else options.sampling.block
     samples: list[Sample] = []
     sums = {n: torch.zeros(total * looks * 2, len(at.features)) for n, at in pack.layers.items()}
     counts = torch.zeros(total * looks * 2)
     with progress("Tracking features", total, "samples") as advance:
-        for batch, found in trajectories_in_batches(engine, call, tasks, looks):
+        for batch, found in trajectories_in_batches(engine, options, tasks, looks):
             rows = [canvas for one in found for canvas in one.canvases]
             padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
             given = torch.tensor([tasks[i].given for i in batch])

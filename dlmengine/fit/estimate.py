@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from dlmengine.engine import Engine, Request
+from dlmengine.engine import Engine
 from dlmengine.errors import InputError
 from dlmengine.fit.corpus import Corpus
 from dlmengine.fit.features import MASK_RATES
 from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import states_of, tokenized
+from dlmengine.runtime import Row
+from dlmengine.tasks.requests import Request
+from dlmengine.tasks.task import make_task
 
 TYPICAL_RUNGS = 4
 TIMED_TOKENS = 512
@@ -25,7 +28,7 @@ class Forecast(NamedTuple):
 
 def forecast(engine: Engine, settings: FitSettings, corpus: Corpus, layers: list[int]) -> Forecast:
     """Count every stage's work in passes of one token through one block, and time some of those."""
-    spec = engine.core.model.spec
+    spec = engine.model.spec
     deepest, attributes = max(layers) + 1, len(corpus.attributes)
     encoder = len(layers) * settings.features / (12 * spec.width)  # a block has about 12 d² weights
 
@@ -40,8 +43,8 @@ def forecast(engine: Engine, settings: FitSettings, corpus: Corpus, layers: list
             )
             work += len(part) * mean * len(MASK_RATES) * (deepest + 2 * encoder)
 
-    call = engine.core.call(seed=0, keywords=settings.sampling)
-    policy = engine.core.start(call.task(Request(settings.prompts[0]), 0)).policy
+    options = engine.options(seed=0, keywords=settings.sampling)
+    policy = Row(make_task(options, Request(settings.prompts[0]), 0)).policy
     poles = len(settings.measured_poles or ()) or 2 * attributes
     samples = 1.5 * settings.dynamics_samples
     samples += settings.calibration_samples * (1 + poles * 2 * TYPICAL_RUNGS)
@@ -59,7 +62,7 @@ def forecast(engine: Engine, settings: FitSettings, corpus: Corpus, layers: list
 
 
 def _seconds_per_pass(engine: Engine) -> float:
-    spec = engine.core.model.spec
+    spec = engine.model.spec
     length, blocks = min(64, spec.max_length), min(4, spec.depth)
     rows = [torch.zeros(length, dtype=torch.int64)] * (TIMED_TOKENS // length)
     best = float("inf")

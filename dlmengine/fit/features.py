@@ -18,8 +18,8 @@ from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import noised_states, text_means, tokenized, without_sinks
 from dlmengine.fit.statistics import Moments, cohens_d, significant_features
 from dlmengine.fit.words import promotes_any
+from dlmengine.io.progress import progress
 from dlmengine.layers.linear import Linear
-from dlmengine.progress import progress
 from dlmengine.sae import SAE
 from dlmengine.sae.model import normalize
 from dlmengine.steering.pack import BASELINES, Pack
@@ -42,7 +42,7 @@ def contrast(
     scratch: Path,
 ) -> Contrast:
     """Compare two poles' equally many texts, by ReLU activations at three mask rates."""
-    count, width = len(next(iter(texts.values()))), engine.core.model.spec.width
+    count, width = len(next(iter(texts.values()))), engine.model.spec.width
     encoders = {n: Linear(sae.w_enc, sae.b_enc, tuned=True) for n, sae in saes.items()}
     moments = {n: [[Moments() for _ in MASK_RATES] for _ in texts] for n in saes}
     pooled = {n: torch.zeros(2, count, width) for n in saes}

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from dlmengine.backbones import Spec
-from dlmengine.backbones.loading import free_memory
-from dlmengine.engine.core import BATCH_TOKENS
 from dlmengine.errors import InputError
 from dlmengine.fit.settings import FitSettings
+from dlmengine.loading.device import free_memory
+from dlmengine.runtime.runner import BATCH_TOKENS
 
 # States are shuffled within a buffer, since one text's tokens are much alike.
 BUFFER_BATCHES = 64

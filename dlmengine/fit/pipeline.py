@@ -7,11 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import dlmengine
-from dlmengine.engine import Engine, Request
+from dlmengine.engine import Engine
 from dlmengine.errors import InputError
-from dlmengine.evaluate.store import locked
-from dlmengine.evaluate.trials import Trials
-from dlmengine.files import read_json, read_tensors, write_json, write_tensors
 from dlmengine.fit import dictionaries, estimate, probing
 from dlmengine.fit.calibration import calibrate
 from dlmengine.fit.corpus import AttributeTexts, content_hash, read_corpus
@@ -21,12 +18,17 @@ from dlmengine.fit.memory import Budget
 from dlmengine.fit.run import Run
 from dlmengine.fit.sensitivity import Twins, measure_sensitivity
 from dlmengine.fit.settings import FitSettings, default_layers, likely_layers
-from dlmengine.hashing import digest
+from dlmengine.io.files import read_json, read_tensors, write_json, write_tensors
+from dlmengine.io.hashing import digest
+from dlmengine.io.log import locked
 from dlmengine.judges.models import EMBEDDER, Embedder, Judge, Panel, train_head
 from dlmengine.sae import SAE, load_sae
 from dlmengine.samplers.random import row_seed
 from dlmengine.steering import Pack
 from dlmengine.steering.records import JudgeSpec, Pole
+from dlmengine.sweep.trials import Trials
+from dlmengine.tasks.requests import Request
+from dlmengine.tasks.task import make_task
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +41,12 @@ def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
     """Write out/pack.safetensors, redoing only the stages whose inputs have changed."""
     if engine.tokenizer is None:
         raise InputError("Fitting reads text, and this checkpoint has no tokenizer.")
-    call = engine.core.call(keywords=settings.sampling)
+    options = engine.options(keywords=settings.sampling)
     for prompt in settings.prompts:
-        call.task(Request(prompt), 0)
+        make_task(options, Request(prompt), 0)
     given = dictionaries.given_saes(engine, settings.saes)
-    spec = engine.core.model.spec
-    layers = list(given) or likely_layers(engine.core.recipe, spec, settings)
+    spec = engine.model.spec
+    layers = list(given) or likely_layers(engine.recipe, spec, settings)
     Budget(settings, spec, layers, engine.device, engine.dtype).check()
 
     with locked(out):
@@ -58,7 +60,7 @@ def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
         pack = assemble(saes, contrasts, poles, settings.features_per_pole, settings.gate)
         del saes  # generation needs their room
         judged = {name: replace(a, **judges[name]) for name, a in pack.attributes.items()}
-        pack = replace(pack, attributes=judged, model=engine.core.identity, name=str(run.pack_path))
+        pack = replace(pack, attributes=judged, model=engine.identity, name=str(run.pack_path))
 
         panel = Panel(pack.attributes, engine.device)
         pack = _dynamics_stage(run, engine, pack, panel)
@@ -143,7 +145,7 @@ def _sae_stages(run: Run, engine: Engine, given: dict[int, SAE]) -> dict[int, SA
     saes = given
     if not given:
         if settings.layers == "auto":
-            count = len(default_layers(engine.core.recipe, engine.core.model.spec))
+            count = len(default_layers(engine.recipe, engine.model.spec))
             layers = probing.best_layers(list(probe_stage(run, engine).values()), count)
             logger.info("The probes chose layers %s", layers)
         else:
@@ -191,7 +193,7 @@ def _dynamics_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
         write_tensors(folder / "curves.safetensors", curves, poles)
 
     poles = read_tensors(run.stage("dynamics", inputs, work) / "curves.safetensors")[1]
-    sampler = engine.core.call(keywords=settings.sampling).sampling.sampler
+    sampler = engine.options(keywords=settings.sampling).sampling.sampler
     return with_poles(pack, {pole: found | {"sampler": sampler} for pole, found in poles.items()})
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dlmengine.backbones.loading import choose_format, dry_run
-from dlmengine.engine.devices import choose_device, choose_dtype
-from dlmengine.engine.opening import open_checkpoint
 from dlmengine.fit.corpus import check_corpus
 from dlmengine.fit.memory import Budget
 from dlmengine.fit.settings import FitSettings, fit_settings, likely_layers
+from dlmengine.loading.backbone import choose_format, dry_run
+from dlmengine.loading.device import choose_device, choose_dtype
+from dlmengine.loading.opening import open_checkpoint
 
 
 def checked_settings(

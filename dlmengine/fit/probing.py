@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from dlmengine.engine import Engine
 from dlmengine.fit.settings import FitSettings
 from dlmengine.fit.states import noised_states, text_means, tokenized, without_sinks
-from dlmengine.progress import progress
+from dlmengine.io.progress import progress
 
 TEXTS_PER_POLE = 250
 MASK_RATE = 0.5
@@ -28,7 +28,7 @@ def accuracy_by_layer(
     engine: Engine, texts: Mapping[str, Sequence[str]], settings: FitSettings
 ) -> list[float]:
     """Each text is noised once, so that no text lies on both sides of a fold."""
-    spec = engine.core.model.spec
+    spec = engine.model.spec
     parts = [part[:TEXTS_PER_POLE] for part in texts.values()]
     labels = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     rows = tokenized(engine, [text for part in parts for text in part], settings.text_tokens)

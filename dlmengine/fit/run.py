@@ -10,11 +10,11 @@ from pydantic import BaseModel
 
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError, LoadError, check_format, validate
-from dlmengine.files import PathLike, read_json, read_tensors, write_json
 from dlmengine.fit.corpus import Corpus
 from dlmengine.fit.features import Contrast
 from dlmengine.fit.settings import FitSettings
-from dlmengine.hashing import digest
+from dlmengine.io.files import PathLike, read_json, read_tensors, write_json
+from dlmengine.io.hashing import digest
 from dlmengine.sae import SAE, load_sae
 from dlmengine.steering.pack import FILE_NAME
 from dlmengine.steering.records import ModelIdentity
@@ -65,12 +65,12 @@ class Run:
     @classmethod
     def start(cls, folder: Path, engine: Engine, settings: FitSettings) -> "Run":
         """Begin a fit. Nothing is written until a stage runs."""
-        core, precision = engine.core, str(engine.dtype).removeprefix("torch.")
-        loading = dict(core.loading)
+        precision = str(engine.dtype).removeprefix("torch.")
+        loading = dict(engine.loading)
         if weights := loading.pop("weights", None):  # each command chooses anew, as it does a dtype
             precision += f" with {weights} weights"
         manifest = Manifest(
-            source=core.source, loading=loading, model=core.identity, settings=settings
+            source=engine.source, loading=loading, model=engine.identity, settings=settings
         )
         if (folder / MANIFEST).exists():
             earlier = cls.open(folder).manifest

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from dlmengine.backbones import Backbone
-from dlmengine.engine import Engine, Request, Sample
-from dlmengine.engine.generation import Generation
-from dlmengine.engine.tasks import Call, Task
-from dlmengine.progress import progress
-from dlmengine.samplers.offers import LOGITS_AT_ONCE, barred
+from dlmengine.engine import Engine
+from dlmengine.io.progress import progress
+from dlmengine.runtime import Row
+from dlmengine.runtime.scheduler import Taps
+from dlmengine.samplers.batch import LOGITS_AT_ONCE, barred
 from dlmengine.steering import Pack
 from dlmengine.steering.records import Sensitivity
-from dlmengine.steering.schedule import Schedule, stretch
+from dlmengine.steering.schedule import Schedule
+from dlmengine.tasks.requests import Request, Sample
+from dlmengine.tasks.task import Options, Task, make_task
 
 Score = Callable[[Sequence[Sample]], Sequence[float]]
 
@@ -46,7 +48,7 @@ class Twins:
         seed: int,
     ) -> None:
         self.engine, self.prompts = engine, prompts
-        self.call = engine.core.call(seed=seed, pack=pack, keywords=sampling)
+        self.options = engine.options(seed=seed, pack=pack, keywords=sampling)
         self._done: dict[str, tuple[Sample, float]] = {}
 
     def run(
@@ -55,14 +57,19 @@ class Twins:
         """`rows` has each sample's number and schedule."""
         keys = [repr((steer, row)) for row in rows]
         waiting = [
-            (key, self.call.task(Request(self.prompts[i % len(self.prompts)], steer, schedule), i))
+            (
+                key,
+                make_task(
+                    self.options, Request(self.prompts[i % len(self.prompts)], steer, schedule), i
+                ),
+            )
             for key, (i, schedule) in zip(keys, rows, strict=True)
             if key not in self._done
         ]
         tasks = [task for _, task in waiting]
         title = ", ".join(f"{pole}={strength:.3g}" for pole, strength in steer.items())
         with progress(f"Pairing {title or 'unsteered'}", len(tasks), "samples") as advance:
-            for index, sample, spent in generate_with_kl(self.engine, self.call, tasks):
+            for index, sample, spent in generate_with_kl(self.engine, self.options, tasks):
                 self._done[waiting[index][0]] = sample, spent
                 advance(1)
         samples, kl = zip(*(self._done[key] for key in keys), strict=True)
@@ -70,37 +77,31 @@ class Twins:
 
 
 def generate_with_kl(
-    engine: Engine, call: Call, tasks: Sequence[Task]
+    engine: Engine, options: Options, tasks: Sequence[Task]
 ) -> Iterator[tuple[int, Sample, float]]:
     """Each task's index and sample, and KL(steered ‖ unsteered) summed over what it revealed."""
-    core, mask, kl = engine.core, engine.core.model.spec.mask_id, [0.0] * len(tasks)
-    with core.scheduler(call.pack, core.room_for(tasks), eager=True) as scheduler:
-        for index, task in enumerate(tasks):
-            scheduler.add(core.start(task, index))
-        while rows := scheduler.admit():
-            at, steered = {row: row.move.at for row in rows}, list(filter(_is_steered_now, rows))
-            # The plain pass comes first, so that a cache keeps the steered one's keys.
-            plain = scheduler.features(steered, is_steered=False) if steered else torch.empty(0)
-            features = scheduler.features(rows)
-            were_masks = {row: row.policy.canvas[at[row]] == mask for row in steered}
-            scheduler.reveal(rows, features)
-            own = dict(zip(rows, features.split([len(at[row]) for row in rows]), strict=True))
-            twins = plain.split([len(at[row]) for row in steered])
-            for row, twin in zip(steered, twins, strict=False):
-                new = torch.from_numpy(were_masks[row] & (row.policy.canvas[at[row]] != mask))
-                kl[row.key] += _divergence(core.model, row, own[row][new], twin[new])
-            for row in rows:
-                row.check()
-                if row.is_done:
-                    yield row.key, row.sample(), kl[row.key]
+    mask, kl = engine.model.spec.mask_id, [0.0] * len(tasks)
+    compared: dict[Row, tuple[np.ndarray, Tensor, Tensor]] = {}
 
+    def compare(row: Row, steered: Tensor, plain: Tensor) -> None:
+        is_masked = row.policy.canvas[row.move.at] == mask
+        compared[row] = row.move.at[is_masked], steered[is_masked], plain[is_masked]
 
-def _is_steered_now(row: Generation) -> bool:
-    return any(stretch(dose.alpha, row.policy.ticks)[row.move.clock].any() for dose in row.doses)
+    rows = (Row(task, index) for index, task in enumerate(tasks))
+    limits = engine.runner.limits_for(tasks)
+    for ran in engine.runner.run(options.pack, rows, limits, Taps(compare=compare)):
+        for row in ran:
+            row.check()
+            if row in compared:
+                masks, steered, plain = compared.pop(row)
+                new = row.policy.canvas[masks] != mask
+                kl[row.key] += _divergence(engine.model, row, steered[new], plain[new])
+            if row.is_done:
+                yield row.key, row.sample(), kl[row.key]
 
 
 @torch.inference_mode()
-def _divergence(model: Backbone, row: Generation, steered: Tensor, plain: Tensor) -> float:
+def _divergence(model: Backbone, row: Row, steered: Tensor, plain: Tensor) -> float:
     """The predictions are tempered but not filtered, as top-k would make the KL infinite."""
     temperature, total = row.task.sampling.temperature or 1, 0.0
     for pair in torch.stack([steered, plain], 1).split(LOGITS_AT_ONCE // model.spec.vocabulary):
@@ -152,7 +153,7 @@ def measure_sensitivity(
         cost_error=list(map(standard_error, cost)),
         strength=strength,
         samples=samples,
-        sampler=twins.call.sampling.sampler,
+        sampler=twins.options.sampling.sampler,
     )
     if sum(measured.gain) < 2 * math.hypot(*measured.gain_error):
         warnings.append("The gain is within its noise: raise sensitivity_samples.")

@@ -13,10 +13,10 @@ from pydantic import (
 )
 
 from dlmengine.backbones import Spec
-from dlmengine.engine.recipe import Recipe
 from dlmengine.errors import InputError, validate
+from dlmengine.io.tables import folded
+from dlmengine.loading.recipe import Recipe
 from dlmengine.steering.records import Gate, JudgeSpec
-from dlmengine.tables import folded
 
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 Samples = Annotated[int, Field(ge=2, le=100_000)]

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dlmengine.backbones.base import noise_level
-from dlmengine.batching import like_lengths
 from dlmengine.engine import Engine
 from dlmengine.errors import NumericError
 from dlmengine.fit.memory import batch_tokens
+from dlmengine.layers.batching import like_lengths
 from dlmengine.sae.sinks import ordinary_tokens
 
 
@@ -24,11 +24,11 @@ class States(NamedTuple):
 
 
 def tokenized(engine: Engine, texts: Sequence[str], most_tokens: int) -> list[Tensor]:
-    return [torch.tensor(engine.core.codec.framed(text, most_tokens)) for text in texts]
+    return [torch.tensor(engine.codec.framed(text, most_tokens)) for text in texts]
 
 
 def masked(engine: Engine, ids: Tensor, rate: float, generator: torch.Generator) -> Tensor:
-    spec = engine.core.model.spec
+    spec = engine.model.spec
     hidden = torch.rand(len(ids), generator=generator) < rate
     if spec.frame is not None:
         hidden[[0, -1]] = False
@@ -44,7 +44,7 @@ def states_of(
     block: int | None = None,
 ) -> Iterator[States]:
     """Run rows of token ids, each at its own time (its mask rate), with like lengths together."""
-    model, device = engine.core.model, engine.device
+    model, device = engine.model, engine.device
     spec = model.spec
     framing = int(spec.frame is not None)
     for chosen in like_lengths([len(row) for row in rows], batch_tokens(spec, len(layers), device)):

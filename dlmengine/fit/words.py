@@ -8,8 +8,9 @@ from torch import Tensor
 
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError
-from dlmengine.samplers.offers import barred
-from dlmengine.tables import folded
+from dlmengine.io.tables import folded
+from dlmengine.samplers.batch import barred
+from dlmengine.tasks.inputs import whole_pass
 
 WORDS_SCREENED = 50  # at 8, a tenth of the default model's negative samples still swore
 MASKS_AVERAGED = 16
@@ -26,13 +27,13 @@ def promoted_words(engine: Engine, rows: Tensor, count: int = 8) -> list[list[st
     """
     if engine.tokenizer is None:
         raise InputError("Words need a tokenizer, and this checkpoint has none.")
-    model, codec, last = engine.core.model, engine.core.codec, engine.core.model.spec.depth - 1
+    model, codec, last = engine.model, engine.codec, engine.model.spec.depth - 1
     if model.spec.has_mask:
         ids = codec.opening + [model.spec.mask_id] * MASKS_AVERAGED + codec.closing
         averaged = slice(len(codec.opening), len(codec.opening) + MASKS_AVERAGED)
     else:
         ids, averaged = codec.framed(PLAIN_TEXT, MASKS_AVERAGED), slice(1, None)  # past the sink
-    run = engine.core.inputs([ids], None, None)
+    run = whole_pass(engine.model, engine.codec, [ids], None, None)
     typical, context = model.states(run, [last])[last][0, averaged].mean(0), model.embed(run)[1]
     nudge = NUDGE * typical.norm() * F.normalize(rows.to(typical))[None]
     up, down = (model.head(model.finish(typical + n, context))[0].float() for n in (nudge, -nudge))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dlmengine.errors import InputError
-from dlmengine.tables import CSV_SUFFIXES, PARQUET_SUFFIX, folded, import_pyarrow
+from dlmengine.io.tables import CSV_SUFFIXES, PARQUET_SUFFIX, folded, import_pyarrow
 
 # JSON Lines under one of these names would not open.
 OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".feather", ".arrow", ".pkl", ".gz", ".zip", ".zst")

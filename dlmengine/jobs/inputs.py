@@ -12,11 +12,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlmengine import tables
-from dlmengine.engine.requests import Request
 from dlmengine.errors import Error, InputError
+from dlmengine.io import tables
 from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED, whole_number
 from dlmengine.steering.spelling import schedule_field, steer_field
+from dlmengine.tasks.requests import Request
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from typing import Any
 
-from dlmengine.engine import Engine, Request, Sample
-from dlmengine.engine.generation import Generation
-from dlmengine.engine.tasks import Call, Task
-from dlmengine.engine.verify import Demand, Outcome, Verifier
+from dlmengine.engine import Engine
 from dlmengine.errors import InputError
+from dlmengine.io.progress import progress
 from dlmengine.jobs.inputs import Inputs
 from dlmengine.jobs.layout import Layout
 from dlmengine.jobs.ledger import Ledger, Tally
@@ -20,9 +18,13 @@ from dlmengine.jobs.settings import Settings
 from dlmengine.jobs.summary import Summary
 from dlmengine.jobs.unique import TURN_ROWS, WrittenTexts
 from dlmengine.judges.text import Texts
-from dlmengine.progress import progress
+from dlmengine.rewriting.rewrite import Rewriter, RewriteRow
+from dlmengine.runtime import Row
 from dlmengine.samplers.random import row_seed
 from dlmengine.steering.schedule import Steer, named_strengths
+from dlmengine.tasks.requests import Request, Sample
+from dlmengine.tasks.task import Options, Task, steering_for
+from dlmengine.verify import Outcome, Verifier, VerifyOptions
 
 logger = logging.getLogger(__name__)
 
@@ -36,47 +38,58 @@ Watch = Callable[[Sequence[Sample]], None]
 class Job:
     """Making a job checks every row, and loads the judges that they need.
 
-    `watch` is shown the running rows after each pass, in place of a progress bar. `rewrite` is the
-    share that a rewriting call changes, for the record.
+    `watch` is shown the running rows after each pass, in place of a progress bar. With a
+    `rewriter`, the inputs are texts to rewrite.
     """
 
     def __init__(
         self,
         engine: Engine,
-        call: Call,
+        options: Options,
         inputs: Inputs,
         n: int = 1,
         batch_size: int | None = None,
         watch: Watch | None = None,
-        demand: Demand | None = None,
-        rewrite: float | None = None,
+        checks: VerifyOptions | None = None,
+        rewriter: Rewriter | None = None,
     ) -> None:
-        self.core, self.call, self.inputs, self.n, self.watch = engine.core, call, inputs, n, watch
-        self.demand, self.rewrite = demand or Demand(), rewrite
-        self.verifier = Verifier(self.core, call, self.demand)
+        self.engine, self.options, self.inputs, self.n, self.watch = (
+            engine,
+            options,
+            inputs,
+            n,
+            watch,
+        )
+        self.checks, self.rewrite = checks or VerifyOptions(), rewriter.share if rewriter else None
+        self.verifier = Verifier(
+            engine, options, self.checks, *((rewriter.task, RewriteRow) if rewriter else ())
+        )
         self.total, longest = count_rows(inputs, n), 0
-        if rewrite is None:  # a rewriting call was checked as it was made
-            call.task(Request([], length=1), 0)  # a fault of the whole call is not laid to a row
+        steering_for(options)  # so that a fault of the whole call is not blamed on a row
         with progress("Checking", inputs.count, "prompts") as advance:
             for entry in inputs:
                 with inputs.naming(entry.line):
-                    task = call.task(entry.request, 0)
+                    task = self.verifier.make_task(options, entry.request, 0)
                     self.verifier.check(task)
                 longest = max(longest, task.size)
                 advance(1)
-        self.room = self.core.room(self.total, longest, batch_size, bool(call.sampling.cache))
+        self.limits = engine.runner.limits(
+            self.total, longest, batch_size, bool(options.sampling.cache)
+        )
 
     def emit(self, show: Callable[[OutputRow], None]) -> None:
         """Show the rows in order, each as soon as those before it are ready."""
         tally, ready, due = Tally(bytearray(self.total)), dict[int, OutputRow](), 0
-        pending = self._pending(self.call, Layout(self.inputs.count, [self.n]), lambda index: True)
+        pending = self._pending(
+            self.options, Layout(self.inputs.count, [self.n]), lambda index: True
+        )
         summary, steerings = Summary(), self._steerings()
         with self._progress(Rank(), self.total, 0) as advance:
             for rows in self._finished(pending, Texts()):
                 ready.update((row["index"], row) for row in rows)
                 while due in ready:
                     tally.add(ready[due])
-                    if self.demand:
+                    if self.checks:
                         summary.add(next(steerings), ready[due])
                     show(ready.pop(due))
                     due += 1
@@ -88,21 +101,21 @@ class Job:
         """Append this rank's missing rows. Once the output is whole, show all of it in order,
         and raise an error if rows failed."""
         rank, settings = ledger.rank, ledger.begin(self._settings())
-        call, layout = replace(self.call, seed=settings.seed), settings.layout
+        options, layout = self.options._replace(seed=settings.seed), settings.layout
         done = ledger.tally(self.total).done
         if 1 in done and rank.number == 0:
             logger.info("%s has %d of %d rows already.", ledger.output, done.count(1), self.total)
 
         def owns(index: int) -> bool:
-            return rank.owns(index // TURN_ROWS if self.demand.unique else index)
+            return rank.owns(index // TURN_ROWS if self.checks.unique else index)
 
         def is_wanted(index: int) -> bool:
             return not done[index] and owns(index)
 
-        texts = WrittenTexts(ledger, self.total, owns) if self.demand.unique else Texts()
+        texts = WrittenTexts(ledger, self.total, owns) if self.checks.unique else Texts()
         share = sum(map(owns, range(self.total)))
         with self._progress(rank, share, share - sum(map(is_wanted, range(self.total)))) as advance:
-            for rows in self._finished(self._pending(call, layout, is_wanted), texts):
+            for rows in self._finished(self._pending(options, layout, is_wanted), texts):
                 ledger.append(rows)
                 advance(len(rows))
 
@@ -116,9 +129,9 @@ class Job:
         ledger.finish(layout)
         logger.info("%s has all %d rows.", ledger.output, self.total)
         summary = Summary()
-        if show is not None or self.demand:
+        if show is not None or self.checks:
             for steer, row in zip(self._steerings(), ledger.rows(layout), strict=True):
-                if self.demand:
+                if self.checks:
                     summary.add(steer, row)
                 if show is not None:
                     show(row)
@@ -128,18 +141,18 @@ class Job:
     def _finished(
         self, pending: Iterable[tuple[int, Request, Task, Any]], texts: Texts
     ) -> Iterator[list[OutputRow]]:
-        def watch(rows: Sequence[Generation]) -> None:
+        def watch(rows: Sequence[Row]) -> None:
             if self.watch is not None:
                 self.watch([row.sample() for row in rows])
 
-        for outcomes in self.verifier.run(pending, self.room, texts, watch):
+        for outcomes in self.verifier.run(pending, self.limits, texts, watch):
             if outcomes:
                 yield list(map(_output_row, outcomes))
             else:  # it is another rank's turn
                 time.sleep(SECONDS_BETWEEN_LOOKS)
 
     def _pending(
-        self, call: Call, layout: Layout, is_wanted: Callable[[int], bool]
+        self, options: Options, layout: Layout, is_wanted: Callable[[int], bool]
     ) -> Iterator[tuple[int, Request, Task, Any]]:
         """In the order of their indices."""
         for samples in layout.rounds:
@@ -150,12 +163,12 @@ class Job:
                     own = request
                     if request.seed is not None and k:  # or all n would be alike
                         own = replace(request, seed=row_seed(request.seed, k))
-                    yield index, own, call.task(own, index), meta
+                    yield index, own, self.verifier.make_task(options, own, index), meta
 
     def _steerings(self) -> Iterator[Steer]:
         """What each row asks for, in the input's order."""
         for _, request, _ in self.inputs:
-            yield from [self.call.steer if request.steer is None else request.steer] * self.n
+            yield from [self.options.steer if request.steer is None else request.steer] * self.n
 
     def _progress(
         self, rank: Rank, total: int, done: int
@@ -166,24 +179,24 @@ class Job:
         return progress(title, total, "rows", done, bar=rank.count == 1)
 
     def _settings(self) -> Settings:
-        call, demand = self.call, self.demand
+        options, checks = self.options, self.checks
         return Settings(
             input=self.inputs.digest,
             prompts=self.inputs.count,
             n=self.n,
-            model=self.core.identity,
-            loading=self.core.loading,
-            pack=None if call.pack is None else call.pack.digest(),
-            steer=named_strengths(call.steer),
-            schedule=call.schedule,
-            sampling=call.sampling.model_dump(mode="json"),
-            length_given="length" in call.named,
-            chat_given="chat" in call.named,
-            seed=call.seed,
-            verify=demand.verify,
-            tries=demand.most_tries,
-            judges=self.verifier.jury.names,
-            unique=demand.unique,
+            model=self.engine.identity,
+            loading=self.engine.loading,
+            pack=None if options.pack is None else options.pack.digest(),
+            steer=named_strengths(options.steer),
+            schedule=options.schedule,
+            sampling=options.sampling.model_dump(mode="json"),
+            length_given="length" in options.named,
+            chat_given="chat" in options.named,
+            seed=options.seed,
+            verify=checks.verify,
+            tries=checks.most_tries,
+            judges=self.verifier.judges.names,
+            unique=checks.unique,
             rewrite=self.rewrite,
         )
 

@@ -22,12 +22,12 @@ from pathlib import Path
 from typing import Any
 
 from dlmengine.errors import Error, InputError, LoadError
-from dlmengine.files import replacing
+from dlmengine.io.files import replacing
+from dlmengine.io.log import append_lines, drop_unfinished_line
 from dlmengine.jobs.formats import check_writable, is_table, write_table
 from dlmengine.jobs.layout import Layout
 from dlmengine.jobs.ranks import SLOTS, Rank
 from dlmengine.jobs.settings import Settings
-from dlmengine.lines import append_lines, drop_unfinished_line
 from dlmengine.samplers.random import fresh_seed
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 
-from dlmengine.engine.devices import choose_device
 from dlmengine.errors import InputError
+from dlmengine.loading.device import choose_device
 
 SLOTS = 1 << 30
 # SLOTS over the golden ratio: any stretch of indices falls evenly among any number of ranks.

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from dlmengine.errors import check_format, validate
-from dlmengine.files import read_json, write_json
+from dlmengine.io.files import read_json, write_json
 from dlmengine.jobs.layout import Layout
 from dlmengine.sampling import Sampling
 from dlmengine.steering.records import ModelIdentity, Record
@@ -21,7 +21,7 @@ class Settings(Record):
     n: int
     earlier_n: list[int] = Field(default_factory=list)  # before each top-up
     model: ModelIdentity
-    loading: dict[str, Any] = Field(default_factory=dict)  # as `Core.loading`
+    loading: dict[str, Any] = Field(default_factory=dict)  # as `Engine.loading`
     pack: str | None  # a digest
     steer: dict[str, float | None]
     schedule: Any

@@ -7,8 +7,8 @@ from itertools import groupby, islice
 import torch
 from torch import Tensor, nn
 
-from dlmengine.batching import like_lengths
-from dlmengine.files import reading
+from dlmengine.io.files import reading
+from dlmengine.layers.batching import like_lengths
 from dlmengine.layers.linear import Linear
 
 TOKENS_AT_ONCE = 1024

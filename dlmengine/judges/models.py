@@ -80,11 +80,6 @@ class Judge:
     def __init__(self, spec: JudgeSpec, head: Tensor | None, device: torch.device) -> None:
         self.spec, self.head, self.device = spec, head, device
 
-    @classmethod
-    def zero_shot(cls, labels: Mapping[str, str], device: torch.device) -> "Judge":
-        """From {pole: any words that describe it}."""
-        return cls(JudgeSpec(model=ZERO_SHOT_MODEL, labels=dict(labels)), None, device)
-
     @cached_property
     def _embedder(self) -> Embedder:
         return _shared(Embedder, self.spec.model, self.device)

@@ -8,7 +8,7 @@ import torch
 
 
 class KVCache:
-    """A pool with one place for each token, so that rows of any lengths fill it with no waste.
+    """A pool with one slot for each token, so that rows of any lengths fill it with no waste.
 
     `shapes` has each layer's key heads and their size. Keys are stored rotated.
     """
@@ -16,19 +16,19 @@ class KVCache:
     def __init__(
         self,
         shapes: Sequence[tuple[int, int]],
-        places: int,
+        slots: int,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self.places = places
-        # Not zeroed, so that a CPU gives pages only to the places that come to be written.
-        self._pools = [torch.empty(2, places, *s, device=device, dtype=dtype) for s in shapes]
+        self.slots = slots
+        # Not zeroed, so that a CPU gives pages only to the slots that come to be written.
+        self._pools = [torch.empty(2, slots, *s, device=device, dtype=dtype) for s in shapes]
         self.layers = [pool.unbind() for pool in self._pools]
         for pool in self._pools:
-            pool[:, 0] = 0  # the spare place, which may be read first
+            pool[:, 0] = 0  # the spare slot, which may be read first
 
     def copy(self, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        """From the first places of each pair to the second. All are read before any is written."""
+        """From the first slots of each pair to the second. All are read before any is written."""
         if pairs:
             both = np.concatenate([np.stack(pair) for pair in pairs], 1)
             sources, targets = torch.from_numpy(both).to(self._pools[0].device)

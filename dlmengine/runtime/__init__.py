@@ -1,7 +1,6 @@
 """The one loop that all generation runs on."""
 
 from dlmengine.runtime.rows import Row
-from dlmengine.runtime.scheduler import Room, Scheduler
-from dlmengine.runtime.slots import Slots
+from dlmengine.runtime.scheduler import BatchLimits, Scheduler, Taps
 
-__all__ = ["Room", "Row", "Scheduler", "Slots"]
+__all__ = ["BatchLimits", "Row", "Scheduler", "Taps"]

@@ -12,7 +12,7 @@ from dlmengine.backbones.base import noise_level
 from dlmengine.layers.passes import Cached, Packing, Pass, Tokens
 from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.rows import Row
-from dlmengine.runtime.slots import SPARE_PLACE, UNSTEERED, Slot, Slots
+from dlmengine.runtime.slots import SPARE_SLOT, UNSTEERED, Slot, Slots
 
 Arrays = dict[str, np.ndarray]
 
@@ -39,9 +39,9 @@ def lanes_of(row: Row, slot: Slot, is_steered: bool) -> list[Lane]:
     ids, window = policy.shown(move), np.arange(*move.window or (0, move.visible))
     number = slot.number if is_steered and slot.ticks else UNSTEERED
     rest = number, min(move.clock, slot.ticks - 1), move.time, policy.reach(move), move.feedback
-    lanes = [Lane(ids, window, move.read, policy.steered(ids), slot.places[0], *rest)]
+    lanes = [Lane(ids, window, move.read, policy.steered(ids), slot.cache_slots[0], *rest)]
     if row.lanes == 2:
-        lanes.append(lanes[0]._replace(ids=policy.unprompted(ids), places=slot.places[1]))
+        lanes.append(lanes[0]._replace(ids=policy.unprompted(ids), cache_slots=slot.cache_slots[1]))
     return lanes
 
 
@@ -60,7 +60,7 @@ def shape_of(lanes: Sequence[Lane], is_cached: bool) -> Shape:
 def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = False) -> Arrays:
     """A static shape may be larger than the lanes need, and always gives the same arrays."""
     grid = shape.lanes, shape.keys
-    canvas, places = np.full(grid, spec.pad_id), np.full(grid, SPARE_PLACE)
+    canvas, cache_slots = np.full(grid, spec.pad_id), np.full(grid, SPARE_SLOT)
     is_key, steered = np.zeros((2, *grid), bool)
     is_key[:, 0] = True  # in spare lanes too, or their attention would be NaN
     row, step = np.full((2, shape.lanes), UNSTEERED)
@@ -68,7 +68,7 @@ def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = F
     for b, lane in enumerate(lanes):
         end = len(lane.ids)
         canvas[b, :end], is_key[b, :end], steered[b, :end] = lane.ids, True, lane.steered
-        places[b, :end], places[b, end:] = lane.places[:end], lane.places[0]
+        cache_slots[b, :end], cache_slots[b, end:] = lane.cache_slots[:end], lane.cache_slots[0]
         row[b], step[b], time[b] = lane.row, lane.step, lane.time
 
     shown = _Selection([lane.window for lane in lanes], shape.lanes, shape.queries, shape.tokens)
@@ -99,8 +99,8 @@ def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = F
     if shape.is_steered:
         arrays["row"], arrays["step"] = row, step
     if shape.is_cached:
-        arrays["read"], arrays["written"] = places, shown.of(places)
-        arrays["written"].ravel()[shown.count :] = SPARE_PLACE
+        arrays["read"], arrays["written"] = cache_slots, shown.of(cache_slots)
+        arrays["written"].ravel()[shown.count :] = SPARE_SLOT
     return arrays
 
 

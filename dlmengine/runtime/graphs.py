@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dlmengine.backbones.loading import free_memory
+from dlmengine.loading.device import free_memory
 from dlmengine.runtime.assembly import Shape, lay_out, make_pass
 from dlmengine.runtime.capture import Capturer
 from dlmengine.runtime.lanes import Lane
@@ -18,7 +18,7 @@ from dlmengine.runtime.slots import Slots
 # A GPU takes about as long over this many tokens as over one.
 FREE_TOKENS = 128
 MOST_WASTE = 1.5
-# So large a table is small, and spares most calls a new one and with it new graphs.
+# Preallocate the α table: resizing it invalidates captured graphs.
 LEAST_ALPHA = 64, 1024
 
 

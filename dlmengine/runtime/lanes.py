@@ -10,7 +10,7 @@ class Lane(NamedTuple):
     window: np.ndarray  # the positions that this pass computes
     read: np.ndarray
     steered: np.ndarray | bool
-    places: np.ndarray
+    cache_slots: np.ndarray
     row: int  # in the α table
     step: int
     time: float

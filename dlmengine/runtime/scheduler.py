@@ -1,146 +1,224 @@
-"""Admitting rows, running them a pass at a time, and retiring them."""
+"""The one driver: it admits rows, runs them a pass at a time, and retires them."""
 
 import logging
+import traceback
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dlmengine.errors import Error, InputError, NumericError
+from dlmengine.errors import Error, FaultError, InputError, NumericError
 from dlmengine.layers.passes import Tap
 from dlmengine.runtime.assembly import lanes_of, lay_out, make_pass, shape_of
 from dlmengine.runtime.graphs import Graphs
 from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.rows import Row
 from dlmengine.runtime.slots import Slot, Slots
-from dlmengine.samplers.offers import offers
+from dlmengine.samplers import SampledTokens
+from dlmengine.samplers.batch import sample_tokens
 
 logger = logging.getLogger(__name__)
 
-AnyRow = TypeVar("AnyRow", bound=Row)
-
-# Attention still pads, so the rows times the longest of them may be only this many budgets.
+# Attention pads, so the rows times the longest of them may be only this many token budgets.
 MOST_PADDING = 3
+# After running out of memory, the budget doubles again after this many good passes. Each growth
+# doubles the wait, so a lasting one costs few failed passes.
+PASSES_BEFORE_GROWTH = 64
 
 
-class NoRoomError(Error, torch.OutOfMemoryError):
+class RowTooLargeError(Error, torch.OutOfMemoryError):
     """One row alone is too large for the device."""
 
 
-class Room(NamedTuple):
+class BatchLimits(NamedTuple):
     """The most that runs at once. A guided row's tokens count twice."""
 
     rows: int
     tokens: int
 
 
-class Scheduler(Generic[AnyRow]):
-    """Rows are admitted in the order that they came. One thread may use it at a time."""
+class Taps(NamedTuple):
+    """What a caller watches inside each pass. Tapped passes never replay as graphs."""
 
-    def __init__(self, slots: Slots, room: Room, graphs: Graphs | None = None) -> None:
-        slots.reset(*room)
-        self.slots, self.room, self.graphs, self.model = slots, room, graphs, slots.model
-        self.waiting: deque[AnyRow] = deque()
-        self.running: dict[AnyRow, Slot] = {}
-        self.budget = room.tokens  # lowered when memory runs out
+    before: Sequence[Tap] = ()  # after each block, before the steering
+    after: Sequence[Tap] = ()  # and after it
+    all_tokens: bool = False  # compute every token, also those that nothing else would read
+    # Given each steered row with the head's input at its move, steered and then unsteered.
+    compare: Callable[[Row, Tensor, Tensor], None] | None = None
+
+
+class Scheduler:
+    """Rows are admitted in the order that they came. One thread may use it at a time.
+
+    A row that raises or runs out of memory fails alone, here and nowhere else. `check_model`
+    raises if no row could run, as after a device's fault, and that failure ends the run.
+    """
+
+    def __init__(
+        self,
+        slots: Slots,
+        limits: BatchLimits,
+        check_model: Callable[[], None],
+        graphs: Graphs | None = None,
+        taps: Taps | None = None,
+    ) -> None:
+        slots.reset(*limits)
+        self.slots, self.limits, self.graphs, self.model = slots, limits, graphs, slots.model
+        self.taps, self._check_model = taps or Taps(), check_model
+        self.waiting: deque[Row] = deque()
+        self.running: dict[Row, Slot] = {}
+        self.budget = limits.tokens  # lowered when memory runs out
+        self._good_passes, self._patience = 0, PASSES_BEFORE_GROWTH
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def add(self, row: AnyRow) -> None:
-        if row.size > self.room.tokens:
-            raise InputError(f"{row.size:,} tokens pass the limit of {self.room.tokens:,} at once.")
+    def add(self, row: Row) -> None:
+        if row.size > (most := self.limits.tokens):
+            raise InputError(f"{row.size:,} tokens pass the limit of {most:,} at once.")
+        if row.policy.uses_cache:
+            self.slots.reserve_cache()
         self.waiting.append(row)
 
-    def abort(self, row: AnyRow) -> None:
+    def abort(self, row: Row) -> None:
         if row in self.running:
-            self.slots.give_back(self.running.pop(row))
+            self.slots.release(self.running.pop(row))
         elif row in self.waiting:
             self.waiting.remove(row)
 
-    def step(self) -> list[AnyRow]:
+    def run(self, rows: Iterable[Row | None] = ()) -> Iterator[list[Row]]:
+        """Yield the rows of each pass, until none is left. Add or abort any between passes.
+
+        `rows` is read only while a slot is free. None in it means that no row is ready yet.
+        """
+        coming = iter(rows)
+        while True:
+            for row in islice(coming, max(self.limits.rows - len(self), 0)):
+                if row is None:
+                    break
+                self.add(row)
+            if not self:
+                self.budget = self.limits.tokens
+                return
+            yield self.step()
+
+    @torch.inference_mode()
+    def step(self) -> list[Row]:
         """Run one pass, and return the rows that were in it. Those that are done have left."""
         while rows := self.admit():
             try:
-                self.reveal(rows, self.features(rows))
-                return rows
-            except (RuntimeError, MemoryError) as failure:
-                # The CPU's allocator has no error type. Any other fault is no row's own.
-                is_memory = isinstance(failure, torch.OutOfMemoryError | MemoryError)
-                if not is_memory and "can't allocate memory" not in str(failure):
-                    raise
-            if len(rows) == 1:
-                rows[0].fail(NoRoomError("This row alone does not fit in the device's memory."))
-                self.abort(rows[0])
-                return rows
-            self.budget = sum(row.size for row in rows) // 2
-            logger.warning("Out of memory: going on with %d tokens at a time.", self.budget)
-        return []
+                drawn = self._draw(rows)
+            except Exception as failure:
+                if len(rows) > 1 and _is_out_of_memory(failure):
+                    self.budget, self._good_passes = sum(row.size for row in rows) // 2, 0
+                    logger.warning("Out of memory: going on with %d tokens at a time.", self.budget)
+                    continue
+                drawn = None
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            for place, row in enumerate(rows):
+                try:
+                    self._advance(row, self._draw([row])[0] if drawn is None else drawn[place])
+                except Exception as failure:
+                    self.fail(row, failure)
+            self._regain_budget()
+            break
+        return rows
+
+    def fail(self, row: Row, failure: Exception) -> None:
+        """End a row for what it raised, unless the model itself no longer runs."""
+        self.abort(row)
+        if _is_out_of_memory(failure):
+            row.fail(RowTooLargeError("This row alone does not fit in the device's memory."))
+        elif isinstance(failure, Error):
+            row.fail(failure)
+        else:
+            self._check_model()
+            logger.error("A row failed.\n%s", "".join(traceback.format_exception(failure)))
+            row.fail(FaultError(f"This row failed with a {type(failure).__name__}. See the log."))
 
     @torch.inference_mode()
-    def admit(self) -> list[AnyRow]:
+    def admit(self) -> list[Row]:
         """Fill the free slots, and return the next pass's rows, with those of a kind together."""
-        kinds: dict[Hashable, list[AnyRow]] = {}
+        kinds: dict[Hashable, list[Row]] = {}
         count = tokens = longest = 0
         for row in self._in_turn():
             count, tokens, longest = count + 1, tokens + row.size, max(longest, row.size)
             is_full = tokens > self.budget or count * longest > MOST_PADDING * self.budget
-            if count > self.room.rows or (count > 1 and is_full):
+            if count > self.limits.rows or (count > 1 and is_full):
                 break
             if row not in self.running:
-                self.running[row] = self.slots.take(row)
+                self.running[row] = self.slots.acquire(row)
                 self.waiting.popleft()
             kinds.setdefault(row.policy.kind(row.move), []).append(row)
         return [row for alike in kinds.values() for row in alike]
 
     @torch.inference_mode()
-    def features(
-        self, rows: Sequence[AnyRow], is_steered: bool = True, reader: Tap | None = None
-    ) -> Tensor:
-        """The head's input at the positions of each row's move, end to end.
-
-        A `reader` follows the steering after each block, and is shown every token of the pass.
-        """
+    def features(self, rows: Sequence[Row], is_steered: bool = True) -> Tensor:
+        """The head's input at the positions of each row's move, end to end."""
         lanes = [lane for row in rows for lane in lanes_of(row, self.running[row], is_steered)]
         slots = {row: self.running[row] for row in rows}
-        with self.slots.sharing(lanes, slots, is_on=reader is None) as lanes:
-            return self._run(rows, lanes, reader)
+        with self.slots.sharing(lanes, slots, is_on=not self.taps.all_tokens) as lanes:
+            uses_cache = any(row.policy.uses_cache for row in rows)
+            return _by_position(rows, self._forward(lanes, uses_cache))
 
-    def _run(self, rows: Sequence[AnyRow], lanes: list[Lane], reader: Tap | None) -> Tensor:
-        shape = shape_of(lanes, any(row.policy.uses_cache for row in rows))
-        if self.graphs is not None and reader is None:
-            return _by_position(rows, self.graphs.features(lanes, shape))
+    def _forward(self, lanes: list[Lane], uses_cache: bool) -> Tensor:
+        shape, taps = shape_of(lanes, uses_cache), self.taps
+        if self.graphs is not None:
+            return self.graphs.features(lanes, shape)
         arrays, device = lay_out(lanes, shape, self.model.spec), self.model.device
         run = make_pass({n: torch.from_numpy(a).to(device) for n, a in arrays.items()}, self.slots)
-        if reader is None:
-            return _by_position(rows, self.model(run).flatten(0, 1))
+        run = run._replace(taps=[*taps.before, *run.taps, *taps.after])
+        if not taps.all_tokens:
+            return self.model(run).flatten(0, 1)
         assert run.wanted is not None
-        every = self.model(run._replace(wanted=None, taps=[*run.taps, reader]))
-        return _by_position(rows, run.wanted.pick(every).flatten(0, 1))
+        return run.wanted.pick(self.model(run._replace(wanted=None))).flatten(0, 1)
 
-    @torch.inference_mode()
-    def reveal(self, rows: Sequence[AnyRow], features: Tensor) -> None:
-        asks = [(row.policy, row.move) for row in rows]
-        for row, offer in zip(rows, offers(self.model, asks, features), strict=True):
-            if offer is None:
-                row.fail(self._overflow(row))
-            else:
-                row.advance(offer)
-            if row.is_done:
-                self.abort(row)
+    def _draw(self, rows: Sequence[Row]) -> list[SampledTokens | None]:
+        """One pass. It changes no row, so it can be run again after a failure."""
+        compare = self.taps.compare
+        compared = [row for row in rows if row.is_steered_now] if compare else []
+        # The unsteered pass comes first, so that a cache keeps the steered one's keys.
+        plain = _by_row(compared, self.features(compared, is_steered=False)) if compared else {}
+        features = self.features(rows)
+        if compare:
+            for row, own in _by_row(rows, features).items():
+                if row in plain:
+                    compare(row, own, plain[row])
+        return sample_tokens(self.model, [(row.policy, row.move) for row in rows], features)
 
-    def _in_turn(self) -> Iterator[AnyRow]:
+    def _advance(self, row: Row, sampled: SampledTokens | None) -> None:
+        if sampled is None:
+            dtype = str(self.model.dtype).removeprefix("torch.")
+            cure = "Lower the steering strength" if row.task.specs else "Check the model's weights"
+            wider = ", or use bfloat16 or float32" if dtype == "float16" else ""
+            raise NumericError(f"The states or logits are not finite in {dtype}. {cure}{wider}.")
+        row.advance(sampled)
+        if row.is_done:
+            self.abort(row)
+
+    def _regain_budget(self) -> None:
+        self._good_passes += 1
+        if self.budget < self.limits.tokens and self._good_passes >= self._patience:
+            self.budget = min(2 * self.budget, self.limits.tokens)
+            self._good_passes, self._patience = 0, 2 * self._patience
+
+    def _in_turn(self) -> Iterator[Row]:
         yield from list(self.running)
         while self.waiting:
             yield self.waiting[0]
 
-    def _overflow(self, row: AnyRow) -> NumericError:
-        dtype = str(self.model.dtype).removeprefix("torch.")
-        cause = "Lower the steering strength" if row.doses else "Check the model's weights"
-        wider = ", or use bfloat16 or float32" if dtype == "float16" else ""
-        return NumericError(f"The states or logits are not finite in {dtype}. {cause}{wider}.")
+
+def _is_out_of_memory(failure: Exception) -> bool:
+    """The CPU's allocator has no error type of its own."""
+    is_typed = isinstance(failure, torch.OutOfMemoryError | MemoryError)
+    return is_typed or "can't allocate memory" in str(failure)
+
+
+def _by_row(rows: Sequence[Row], features: Tensor) -> dict[Row, Tensor]:
+    return dict(zip(rows, features.split([len(row.move.at) for row in rows]), strict=True))
 
 
 def _by_position(rows: Sequence[Row], by_lane: Tensor) -> Tensor:

@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 
 from dlmengine.backbones import Backbone
-from dlmengine.backbones.loading import free_memory
 from dlmengine.errors import InputError
 from dlmengine.layers.cache import KVCache
 from dlmengine.layers.passes import Tokens
+from dlmengine.loading.device import free_memory
 from dlmengine.runtime.lanes import Lane
+from dlmengine.runtime.prefixes import PrefixCache
 from dlmengine.runtime.rows import Row
-from dlmengine.runtime.starts import Starts
 from dlmengine.steering.resident import ResidentPack
 from dlmengine.steering.schedule import alpha_table
 
 UNSTEERED = -1  # the op leaves alone a row that is not in the table
-SPARE_PLACE = 0  # takes the keys of the tokens that only fill out a graph's shape
+SPARE_SLOT = 0  # takes the keys of the tokens that only fill out a graph's shape
 
 
 class Slot(NamedTuple):
     number: int
     ticks: int  # in its row of the α table: 0 if unsteered, and 1 if α never changes
-    places: np.ndarray  # [lanes, length], in the cache
+    cache_slots: np.ndarray  # [lanes, length], in the cache
     alpha: np.ndarray | None = None  # its row of the table, on the host
 
 
@@ -41,34 +41,32 @@ class Slots:
         self.reset(0, 0)
 
     def reset(self, rows: int, tokens: int) -> None:
-        """Empty it, with room for so many rows and tokens."""
+        """Empty it, with space for so many rows and tokens."""
         self.rows, self.tokens = rows, tokens
-        self._numbers, self._places = list(range(rows))[::-1], np.arange(1, tokens + 1)
-        self._starts = Starts()
+        self._numbers, self._free_slots = list(range(rows))[::-1], np.arange(1, tokens + 1)
+        self._prefixes = PrefixCache()
 
-    def take(self, row: Row) -> Slot:
-        if row.policy.uses_cache:
-            self.reserve_cache()
+    def acquire(self, row: Row) -> Slot:
         ticks, table = 0, None
-        if row.doses:
-            ticks = row.policy.ticks if any(len(dose.alpha) > 1 for dose in row.doses) else 1
+        if row.task.specs:
+            ticks = row.policy.ticks if any(len(spec.alpha) > 1 for spec in row.task.specs) else 1
             assert self.resident is not None
-            table = alpha_table(self.resident.pack, [row.doses], [ticks])[0]
+            table = alpha_table(self.resident.pack, [row.task.specs], [ticks])[0]
             self.reserve_alpha(self.rows, ticks)[self._numbers[-1], :ticks] = torch.from_numpy(
                 table
             )
-        # Every row has places, as all the rows of a pass go through the cache if one does.
-        places, self._places = self._places[: row.size], self._places[row.size :]
-        return Slot(self._numbers.pop(), ticks, places.reshape(row.lanes, -1), table)
+        # Every row has cache slots, as all the rows of a pass go through the cache if one does.
+        cache_slots, self._free_slots = self._free_slots[: row.size], self._free_slots[row.size :]
+        return Slot(self._numbers.pop(), ticks, cache_slots.reshape(row.lanes, -1), table)
 
-    def give_back(self, slot: Slot) -> None:
+    def release(self, slot: Slot) -> None:
         self._numbers.append(slot.number)
-        self._places = np.concatenate([slot.places.ravel(), self._places])
+        self._free_slots = np.concatenate([slot.cache_slots.ravel(), self._free_slots])
 
     def sharing(
         self, lanes: list[Lane], rows: Mapping[Any, Slot], is_on: bool
     ) -> AbstractContextManager[list[Lane]]:
-        """Around a pass of `rows`: their lanes, less the starts that the cache has already."""
+        """Around a pass of `rows`: their lanes, less the prefixes that the cache has already."""
         if self.cache is None or self.model.spec.block is None:
             return nullcontext(lanes)
         alphas: list[bytes | None] = []
@@ -78,7 +76,7 @@ class Slots:
             if slot.alpha is not None and lane.row != UNSTEERED:
                 alpha = slot.alpha[lane.step].tobytes()
             alphas.append(alpha if is_on and row.policy.uses_cache else None)
-        return self._starts.shared(lanes, alphas, self.cache)
+        return self._prefixes.shared(lanes, alphas, self.cache)
 
     def edit(self, row: Tensor, step: Tensor, x: Tensor, layer: int, tokens: Tokens) -> None:
         """With its first two arguments given, the tap that steers."""
@@ -106,7 +104,7 @@ class Slots:
 
     @torch.inference_mode()
     def reserve_cache(self) -> None:
-        if self.cache is not None and self.cache.places > self.tokens:
+        if self.cache is not None and self.cache.slots > self.tokens:
             return
         model, self.cache = self.model, None
         needed, free = self.tokens * cache_bytes_per_token(model), free_memory(model.device)

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, PositiveInt
 
 from dlmengine.errors import LoadError
-from dlmengine.files import read_json
+from dlmengine.io.files import read_json
 from dlmengine.sae.model import SAE
 from dlmengine.sae.reading import batch_threshold, check_agree, exactly, layer_of, settings
 

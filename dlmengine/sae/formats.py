@@ -10,7 +10,8 @@ from pydantic import BaseModel, PositiveInt
 from safetensors import safe_open
 
 from dlmengine.errors import LoadError, check_format
-from dlmengine.files import PathLike, download_matching, read_tensors, reading, split_hub_path
+from dlmengine.io.files import PathLike, read_tensors, reading
+from dlmengine.io.hub import download_matching, split_hub_path
 from dlmengine.sae import dictionary_learning, saelens, sparsify
 from dlmengine.sae.model import FILE_NAME, FORMAT, SAE, Normalization
 from dlmengine.sae.reading import settings

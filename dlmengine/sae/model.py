@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dlmengine.errors import InputError
-from dlmengine.files import PathLike, write_tensors
+from dlmengine.io.files import PathLike, write_tensors
 
 FORMAT = 1
 FILE_NAME = "dlmengine_sae.safetensors"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, PositiveFloat
 
 from dlmengine.errors import LoadError
-from dlmengine.files import read_json, read_tensors
+from dlmengine.io.files import read_json, read_tensors
 from dlmengine.sae.model import SAE, Normalization
 from dlmengine.sae.reading import batch_threshold, check_agree, exactly, layer_of, settings
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, PositiveInt
 
-from dlmengine.files import read_json, read_tensors
+from dlmengine.io.files import read_json, read_tensors
 from dlmengine.sae.model import SAE
 from dlmengine.sae.reading import check_agree, exactly, layer_of, settings
 

@@ -6,7 +6,7 @@ from dlmengine.samplers.block import Block
 from dlmengine.samplers.canvas import Canvas
 from dlmengine.samplers.causal import Causal
 from dlmengine.samplers.confidence import Confidence
-from dlmengine.samplers.policy import Move, Offer, Policy, Rules
+from dlmengine.samplers.policy import Move, Policy, Rules, SampledTokens
 
 POLICIES: dict[str, type[Policy]] = {
     "ancestral": Ancestral,
@@ -17,4 +17,4 @@ POLICIES: dict[str, type[Policy]] = {
     "causal": Causal,
 }
 
-__all__ = ["POLICIES", "Move", "Offer", "Policy", "Rules"]
+__all__ = ["POLICIES", "Move", "Policy", "Rules", "SampledTokens"]

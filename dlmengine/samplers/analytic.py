@@ -22,13 +22,13 @@ class Analytic(Policy):
         for step in range(self.steps + 1):
             time, clock = 1 - step * dt, min(step, self.steps - 1)
             rate = dt / time if step < self.steps else math.inf  # noise removal reveals all
-            offer = yield Move(at, at, step, clock, len(self.canvas), time, rate=rate)
-            fires = offer.scores > 0
-            self.canvas[at[fires]], at = offer.tokens[fires], at[~fires]
+            sampled = yield Move(at, at, step, clock, len(self.canvas), time, rate=rate)
+            fires = sampled.scores > 0
+            self.canvas[at[fires]], at = sampled.tokens[fires], at[~fires]
             if not len(at):
                 return
 
-    def offer(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
+    def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
         rate = draws.column("rate")[:, 0]
         fires = (draws.uniform(Purpose.REVEAL) < reveal_probability(logits, rate)) | rate.isinf()
         drawn = torch.zeros_like(fires, dtype=torch.int64)

@@ -22,8 +22,8 @@ class Ancestral(Policy):
         for step in np.unique(due).tolist():
             at, clock = self.masks[due == step], min(step, self.steps - 1)
             move = Move(at, self.predictors(at), step, clock, len(self.canvas), 1 - step * dt)
-            offer = yield move._replace(is_greedy=step == self.steps)
-            self.canvas[at] = offer.tokens
+            sampled = yield move._replace(is_greedy=step == self.steps)
+            self.canvas[at] = sampled.tokens
 
-    def offer(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
+    def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
         return tokens.draw(logits, draws)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dlmengine.samplers import tokens
 from dlmengine.samplers.blockwise import Blockwise
-from dlmengine.samplers.confidence import even_counts, ranked_offer, rounded_counts
+from dlmengine.samplers.confidence import draw_ranked, even_counts, rounded_counts
 from dlmengine.samplers.policy import Move, Moves
 
 
@@ -26,24 +26,28 @@ class Block(Blockwise):
             while len(left := own[self.canvas[own] == self.spec.mask_id]) or reviews:
                 at, reviews = left if edits is None else own, reviews - (not len(left))
                 clock, time = min(done, self.ticks - 1), 1 - done / self.ticks
-                offer = yield Move(at, at, next(passes), clock, end, time, self.window(final, end))
+                sampled = yield Move(
+                    at, at, next(passes), clock, end, time, self.window(final, end)
+                )
 
                 is_open = self.canvas[at] == self.spec.mask_id
-                best = np.argsort(-offer.scores, kind="stable")  # ties go leftmost first
+                best = np.argsort(-sampled.scores, kind="stable")  # ties go leftmost first
                 best = best[is_open[best]]
-                sure = 0 if threshold is None else int((offer.scores[best] > threshold).sum())
+                sure = 0 if threshold is None else int((sampled.scores[best] > threshold).sum())
                 changed = best[: max(next(quotas, 0), sure)]
                 done += len(changed)
                 if edits is not None:
-                    is_edit = ~is_open & (offer.scores > edits) & (offer.tokens != self.canvas[at])
+                    is_edit = (
+                        ~is_open & (sampled.scores > edits) & (sampled.tokens != self.canvas[at])
+                    )
                     changed = np.concatenate([changed, np.flatnonzero(is_edit)])
                 if not len(changed):
                     break
-                self.canvas[at[changed]] = offer.tokens[changed]
+                self.canvas[at[changed]] = sampled.tokens[changed]
         self.working = len(self.canvas)
 
-    def offer(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, ...]:
-        return ranked_offer(self, logits, draws)
+    def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, ...]:
+        return draw_ranked(self, logits, draws)
 
     @property
     def settled(self) -> int:

@@ -37,16 +37,16 @@ class Canvas(Blockwise):
                 time, window = 1 - step / self.steps, self.window(self.working, end)
                 move = Move(at, at, next(passes), number * self.steps + step, end, time, window)
                 heat = rules.coldest + (rules.hottest - rules.coldest) * time
-                offer = yield move._replace(rate=heat, feedback=feedback)
+                sampled = yield move._replace(rate=heat, feedback=feedback)
 
-                assert offer.likeliest is not None
-                entropy, order = -offer.scores, np.argsort(-offer.scores, kind="stable")
+                assert sampled.likeliest is not None
+                entropy, order = -sampled.scores, np.argsort(-sampled.scores, kind="stable")
                 is_kept = np.empty(len(at), bool)
                 is_kept[order] = entropy[order].cumsum() - entropy[order] <= rules.entropy_bound
-                self.draft = np.where(is_kept, offer.tokens, self.noise(next(noises), at))
-                self.canvas[at] = np.where(is_kept, offer.likeliest, self.spec.mask_id)
-                stable = stable + 1 if np.array_equal(likeliest, offer.likeliest) else 0
-                likeliest, feedback = offer.likeliest, offer.feedback
+                self.draft = np.where(is_kept, sampled.tokens, self.noise(next(noises), at))
+                self.canvas[at] = np.where(is_kept, sampled.likeliest, self.spec.mask_id)
+                stable = stable + 1 if np.array_equal(likeliest, sampled.likeliest) else 0
+                likeliest, feedback = sampled.likeliest, sampled.feedback
                 if stable >= rules.stable_steps and entropy.mean() < rules.settled_entropy:
                     break
             self.canvas[at], self.working = likeliest, end
@@ -57,7 +57,7 @@ class Canvas(Blockwise):
         drawn = uniform(key, Purpose.REVEAL, number, torch.from_numpy(at)).numpy()
         return (drawn * self.spec.vocabulary).astype(np.int64)
 
-    def offer(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, ...]:
+    def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, ...]:
         """It tempers `logits` in place, as the model is to be fed back the tempered ones."""
         logits /= draws.column("rate")
         drawn = tokens.draw(self.narrowed(logits, draws), draws)[0]

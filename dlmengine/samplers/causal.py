@@ -27,8 +27,8 @@ class Causal(Blockwise):
     def moves(self) -> Moves:
         for step, at in enumerate(self.masks[:, None]):
             end, time = int(at[0]), 1 - step / self.ticks
-            offer = yield Move(at, at - 1, step, step, end, time, self.window(end, end))
-            self.canvas[end] = token = int(offer.tokens[0])
+            sampled = yield Move(at, at - 1, step, step, end, time, self.window(end, end))
+            self.canvas[end] = token = int(sampled.tokens[0])
             if token in self.spec.end_ids:
                 self.canvas[end:] = token
                 return
@@ -37,5 +37,5 @@ class Causal(Blockwise):
         is_one_token = move.step > 0 and self.uses_cache
         return None if is_one_token else np.arange(move.visible) + 1
 
-    def offer(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, ...]:
+    def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, ...]:
         return tokens.draw(self.narrowed(logits, draws), draws)

@@ -14,7 +14,7 @@ from dlmengine.samplers.random import Purpose
 LEAST_CONFIDENT = -1e30
 
 
-def ranked_offer(policy: Policy, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
+def draw_ranked(policy: Policy, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
     """Each position's token, and its score under the row's `order`."""
     sampling = policy.sampling
     drawn, score = tokens.draw(policy.narrowed(logits, draws), draws, sampling.order)
@@ -75,18 +75,18 @@ class Confidence(Policy):
                 at = left[:1] if self.opens_alone and window is None else left
                 clock, time = done if count is None else passes, 1 - done / len(self.masks)
                 read = self.predictors(at[:1] if self._is_one_tie(block, done) else at)
-                offer = yield Move(at, read, step, clock, block.visible, time, window)
+                sampled = yield Move(at, read, step, clock, block.visible, time, window)
 
-                best = np.argsort(-offer.scores, kind="stable")  # ties go leftmost first
-                best = best[: count or self._count(offer.scores[best])]
-                self.canvas[at[best]] = offer.tokens[best]
+                best = np.argsort(-sampled.scores, kind="stable")  # ties go leftmost first
+                best = best[: count or self._count(sampled.scores[best])]
+                self.canvas[at[best]] = sampled.tokens[best]
                 left, done, passes = np.delete(left, best), done + len(best), passes + 1
                 if self.uses_cache:
                     is_dual = self.sampling.cache == "dual"
                     window = int(block.at[0]), int(block.at[-1]) + 1 if is_dual else block.visible
 
-    def offer(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
-        return ranked_offer(self, logits, draws)
+    def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
+        return draw_ranked(self, logits, draws)
 
     def _count(self, falling: np.ndarray) -> int:
         """How many to reveal under a threshold or a factor, given the confidences."""

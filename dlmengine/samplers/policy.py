@@ -54,10 +54,10 @@ class Move(NamedTuple):
     window: tuple[int, int] | None = None  # if given, the other positions come from the cache
     is_greedy: bool = False
     rate: float = 0.0  # the analytic sampler's dt / t, or the canvas sampler's temperature
-    feedback: np.ndarray | None = None  # the last offer's
+    feedback: np.ndarray | None = None  # from the last pass
 
 
-class Offer(NamedTuple):
+class SampledTokens(NamedTuple):
     """For each of a move's positions."""
 
     tokens: np.ndarray
@@ -66,7 +66,7 @@ class Offer(NamedTuple):
     feedback: np.ndarray | None = None
 
 
-Moves = Generator[Move, Offer, None]
+Moves = Generator[Move, SampledTokens, None]
 
 
 class Policy:
@@ -100,15 +100,15 @@ class Policy:
         return 0
 
     def moves(self) -> Moves:
-        """Yield each pass, be sent its offer, and write what it reveals to the canvas."""
+        """Yield each pass, be sent its sampled tokens, and write what it reveals to the canvas."""
         raise NotImplementedError
 
-    def offer(self, logits: Tensor, draws: Draws) -> tuple[Tensor, ...]:
+    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, ...]:
         """A token and a score for each of `logits` [N, V], from any rows of this one's kind."""
         raise NotImplementedError
 
     def kind(self, move: Move) -> Hashable:
-        """All that `offer` reads of the row itself. Rows that agree in it are drawn together."""
+        """All that `draw` reads of the row itself. Rows that agree in it are drawn together."""
         s = self.sampling
         # Not needed for the result, but one row's filter would cost the others a sort.
         filters = s.top_k is None, s.top_p is None

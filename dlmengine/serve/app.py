@@ -15,16 +15,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp
 
 from dlmengine import __version__
-from dlmengine.engine.following import Follower
-from dlmengine.engine.service import Ask, Service, Ticket, seed_of
 from dlmengine.errors import Error
 from dlmengine.serve.access import Access
 from dlmengine.serve.bodies import Body, Chat, Completion, Generating, Rewrite, Steered
 from dlmengine.serve.catalog import Catalog
 from dlmengine.serve.guard import Guard
+from dlmengine.serve.incremental import IncrementalDecoder
 from dlmengine.serve.metrics import Metrics
 from dlmengine.serve.refusals import HANDLED, Refusal, as_refusal, refuse
 from dlmengine.serve.replies import DONE, ChatReply, CompletionReply, RewriteReply, event
+from dlmengine.serve.service import Ask, Service, Ticket, seed_of
 from dlmengine.steering.spelling import schedule_field, steer_field
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -63,8 +63,8 @@ class Routes:
         ask = Ask(self._steer(body), "uniform", seed_of(body.seed), keywords)
         ticket = self._ticket(held, len(texts))
         rows = await asyncio.to_thread(self.service.rewrites, texts, ask, body.share)
-        followers = [Follower(row, is_streamed=False) for row in rows]
-        reply = RewriteReply(name, ask.seed, followers, 1, [""] * len(rows))
+        decoders = [IncrementalDecoder(row, is_streamed=False) for row in rows]
+        reply = RewriteReply(name, ask.seed, decoders, 1, [""] * len(rows))
         return await self._whole(ticket, reply)
 
     async def models(self) -> dict[str, Any]:
@@ -119,16 +119,16 @@ class Routes:
         # A long prompt takes a while to tokenize, and /health must not wait for it.
         rows = await asyncio.to_thread(service.rows, prompts, body.n, ask, suffix)
         shows_canvas = body.stream and options.include_canvas
-        followers = [Follower(row, body.stream, shows_canvas) for row in rows]
+        decoders = [IncrementalDecoder(row, body.stream, shows_canvas) for row in rows]
         echoes = [service.as_text(prompt) if echo else "" for prompt in prompts]
-        reply = kind(body.model or self.catalog.name, ask.seed, followers, body.n, echoes)
+        reply = kind(body.model or self.catalog.name, ask.seed, decoders, body.n, echoes)
         if body.stream:
             events = self._events(ticket, reply, options.include_usage)
             return StreamingResponse(events, headers=UNBUFFERED, media_type="text/event-stream")
         return await self._whole(ticket, reply)
 
     async def _whole(self, ticket: Ticket, reply: CompletionReply) -> Response:
-        await ticket.finish(reply.followers)
+        await ticket.finish(reply.decoders)
         whole = reply.whole()
         self.counts.count(whole["usage"])
         return JSONResponse(whole)
@@ -138,7 +138,7 @@ class Routes:
     ) -> AsyncIterator[str]:
         no_usage = {"usage": None} if with_usage else {}
         try:
-            async for _ in ticket.follow(reply.followers):
+            async for _ in ticket.follow(reply.decoders):
                 if events := "".join(event(chunk | no_usage) for chunk in reply.chunks()):
                     yield events
         except Error as failure:

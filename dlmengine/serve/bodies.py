@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from dlmengine.engine.rewrite import SHARE, TEMPERATURE
 from dlmengine.errors import unknown
 from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED
+from dlmengine.rewriting.rewrite import SHARE, TEMPERATURE
 from dlmengine.sampling import FAST_HELP, Sampling
 from dlmengine.serve.refusals import Refusal
 

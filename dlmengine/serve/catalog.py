@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from dlmengine.engine.service import Service
 from dlmengine.serve.refusals import Refusal
+from dlmengine.serve.service import Service
 from dlmengine.steering.records import Pole
 from dlmengine.steering.schedule import recommended
 from dlmengine.steering.spelling import parse_steer
@@ -12,11 +12,15 @@ from dlmengine.steering.spelling import parse_steer
 
 class Catalog:
     def __init__(self, service: Service, name: str | None) -> None:
-        core = service.core
-        self.service, self.name, self._created = service, name or core.identity.id, int(time.time())
-        self._poles = core.pack.poles if core.pack else []
-        short = core.identity.id.rpartition("/")[2]
-        self._names = [name] if name else [core.identity.id, short, core.recipe.name]
+        engine = service.engine
+        self.service, self.name, self._created = (
+            service,
+            name or engine.identity.id,
+            int(time.time()),
+        )
+        self._poles = engine.pack.poles if engine.pack else []
+        short = engine.identity.id.rpartition("/")[2]
+        self._names = [name] if name else [engine.identity.id, short, engine.recipe.name]
 
     def steering(self, model: str | None) -> dict[str, float | None]:
         """What a request's `model` asks for."""
@@ -39,12 +43,12 @@ class Catalog:
 
     def cards(self) -> list[dict[str, Any]]:
         """The first also has all that the playground needs."""
-        core, sampling = self.service.core, self.service.sampling
+        engine, sampling = self.service.engine, self.service.sampling
         attributes = [
             {"name": name, "poles": [_pole(pole) for pole in attribute.poles]}
-            for name, attribute in (core.pack.attributes if core.pack else {}).items()
+            for name, attribute in (engine.pack.attributes if engine.pack else {}).items()
         ]
-        more = {"attributes": attributes, "fills_gaps": core.model.spec.fills_gaps}
+        more = {"attributes": attributes, "fills_gaps": engine.model.spec.fills_gaps}
         first = self._card(self.name) | more | {"defaults": sampling.model_dump()}
         spelled = [pole for pole in self._poles if not set(pole) & set("=,;")]
         return [first, *(self._card(f"{self.name}:{pole}") for pole in spelled)]

@@ -7,9 +7,8 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from dlmengine.engine.service import BusyError
-from dlmengine.engine.worker import FaultError
-from dlmengine.errors import Error
+from dlmengine.errors import Error, FaultError
+from dlmengine.serve.service import BusyError
 
 HANDLED = (Error, RequestValidationError, HTTPException)
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}

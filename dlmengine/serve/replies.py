@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dlmengine.engine.following import Follower, Progress
-from dlmengine.engine.rewrite import Rewritten
+from dlmengine.rewriting.rewrite import Rewritten
+from dlmengine.serve.incremental import IncrementalDecoder, Progress
 
 DONE = "data: [DONE]\n\n"
 
@@ -28,30 +28,35 @@ class CompletionReply:
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, model: str, seed: int, followers: Sequence[Follower], n: int, echoes: Sequence[str]
+        self,
+        model: str,
+        seed: int,
+        decoders: Sequence[IncrementalDecoder],
+        n: int,
+        echoes: Sequence[str],
     ) -> None:
-        self.followers, self.n = followers, n
+        self.decoders, self.n = decoders, n
         self.head = heading(self.prefix, self.kind, model, seed)
         self._echoes = [echo for echo in echoes for _ in range(n)]
-        self._sent: list[Progress | None] = [None] * len(followers)
+        self._sent: list[Progress | None] = [None] * len(decoders)
 
     @property
     def usage(self) -> dict[str, int]:
-        read = sum(follower.prompt_tokens for follower in self.followers[:: self.n])
-        written = sum(follower.completion_tokens for follower in self.followers)
+        read = sum(decoder.prompt_tokens for decoder in self.decoders[:: self.n])
+        written = sum(decoder.completion_tokens for decoder in self.decoders)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
     def whole(self) -> dict[str, Any]:
         choices = [
             _choice(index, now) | self.text(self._echoes[index] + now.text)
-            for index, now in enumerate(follower.progress for follower in self.followers)
+            for index, now in enumerate(decoder.progress for decoder in self.decoders)
         ]
         return self.head | {"choices": choices, "usage": self.usage}
 
     def chunks(self) -> Iterator[dict[str, Any]]:
         """One for each choice that has changed since the last call."""
-        for index, follower in enumerate(self.followers):
-            now, sent = follower.progress, self._sent[index]
+        for index, decoder in enumerate(self.decoders):
+            now, sent = decoder.progress, self._sent[index]
             if now != (sent or Progress()):
                 self._sent[index] = now
                 text = now.text[len(sent.text) :] if sent else self._echoes[index] + now.text
@@ -82,8 +87,8 @@ class RewriteReply(CompletionReply):
 
     def whole(self) -> dict[str, Any]:
         whole = super().whole()
-        for choice, follower in zip(whole["choices"], self.followers, strict=True):
-            sample = follower.progress.sample
+        for choice, decoder in zip(whole["choices"], self.decoders, strict=True):
+            sample = decoder.progress.sample
             assert isinstance(sample, Rewritten)
             choice.update(text=sample.text, edits=sample.edits)
         return whole

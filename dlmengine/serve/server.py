@@ -5,9 +5,9 @@ import socket
 
 import uvicorn
 
-from dlmengine.engine.service import Service
 from dlmengine.serve.access import Access, url_of
 from dlmengine.serve.app import make_app
+from dlmengine.serve.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self.service, self.name = service, name or service.core.identity.id
+        self.service, self.name = service, name or service.engine.identity.id
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

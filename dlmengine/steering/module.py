@@ -57,13 +57,6 @@ class Steering(Constants):
         self._layers = layers
         op.check_once(self.alpha.device)
 
-    @classmethod
-    def _with_table(cls, pack: Pack, alpha: Tensor) -> "Steering":
-        """For the engine, which compiles its own table and gives `_edit` each step's indices."""
-        steering = cls(pack)
-        steering.alpha = alpha
-        return steering
-
     def forward(self, hidden: Output, layer: int, mask: Tensor | None = None) -> Output:
         """Edit the output [B, L, d] of block `layer` where `mask` [B, L] is true, and return it.
 
@@ -168,11 +161,6 @@ class Steering(Constants):
         row, step = self.row.expand(rows), self.step[:rows]
         return row.repeat_interleave(batch // rows), step.repeat_interleave(batch // rows)
 
-    def _edit(self, x: Tensor, layer: int, row: Tensor, step: Tensor, mask: Tensor | None) -> None:
-        at = self._layers.get(layer)
-        if at is not None:
-            at.edit(x, self.alpha, row, step, mask)
-
     def _table(self, steer: Any, schedule: Any) -> Tensor:
         steers = list(steer) if isinstance(steer, list | tuple) and steer else [steer]
         per_row = isinstance(schedule, list | tuple) and any(
@@ -182,11 +170,11 @@ class Steering(Constants):
         rows = max(len(steers), len(schedules))
         if {len(steers), len(schedules)} - {1, rows}:
             raise InputError(f"steer has {len(steers)} rows, but schedule has {len(schedules)}.")
-        doses = [
+        specs = [
             resolve(self._pack, steers[i % len(steers)], schedules[i % len(schedules)])
             for i in range(rows)
         ]
-        return torch.from_numpy(alpha_table(self._pack, doses, [self._steps] * rows))
+        return torch.from_numpy(alpha_table(self._pack, specs, [self._steps] * rows))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Steering":
         """Follow a model to its device, but not to its dtype: the op reads float32."""

@@ -11,9 +11,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from dlmengine import hashing
 from dlmengine.errors import InputError, LoadError, unknown
-from dlmengine.files import PathLike, download, split_hub_path
+from dlmengine.io import hashing
+from dlmengine.io.files import PathLike
+from dlmengine.io.hub import download, split_hub_path
 from dlmengine.sae import SAE, load_sae
 from dlmengine.steering.building import dense_layer, floats, of_features, of_vectors
 from dlmengine.steering.merging import merged

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dlmengine.errors import LoadError, check_format, validate
-from dlmengine.files import PathLike, read_tensors, write_tensors
+from dlmengine.io.files import PathLike, read_tensors, write_tensors
 from dlmengine.sae.model import Normalization
 from dlmengine.steering.records import (
     Attribute,

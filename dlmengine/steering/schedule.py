@@ -20,7 +20,7 @@ SCHEDULES = ("uniform", "adaptive", "uniform+e", "adaptive+e", "optimal")
 MAX_WEIGHT = 1e6
 
 
-class Dose(NamedTuple):
+class SteeringSpec(NamedTuple):
     """One steered pole of one row."""
 
     pole: str
@@ -83,7 +83,7 @@ def checked_weights(weights: object) -> str | Array:
     return values
 
 
-def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[Dose]:
+def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[SteeringSpec]:
     """Check one row's steering against the pack, and work out each pole's α."""
     if isinstance(schedule, Mapping):
         by_pole = {pole: checked_weights(weights) for pole, weights in schedule.items()}
@@ -92,7 +92,7 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[Dose]:
     else:
         by_pole = dict.fromkeys(pack.poles, checked_weights(schedule))
 
-    doses, alpha_stars = [], {}
+    specs, alpha_stars = [], {}
     for name, given in named_strengths(steer).items():
         attribute, side = pack.find(name)
         poles = pack.attributes[attribute].poles
@@ -115,10 +115,10 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[Dose]:
                 f"{name!r} holds features at a value, so its strength and schedule cannot be "
                 "negative."
             )
-        doses.append(Dose(name, strength, list(pack.attributes).index(attribute), alpha))
+        specs.append(SteeringSpec(name, strength, list(pack.attributes).index(attribute), alpha))
 
     ratios = {name: star / max(alpha_stars.values()) for name, star in alpha_stars.items()}
-    return [dose._replace(alpha=dose.alpha * ratios.get(dose.pole, 1)) for dose in doses]
+    return [spec._replace(alpha=spec.alpha * ratios.get(spec.pole, 1)) for spec in specs]
 
 
 def recommended(pole: Pole, mode: str) -> float:
@@ -148,10 +148,12 @@ def _lacks(pack: Pack, pole: Pole, what: str, command: str) -> InputError:
     return InputError(f"{pack.name} has no {what} on {pole.name!r}; `{command}` measures that.")
 
 
-def alpha_table(pack: Pack, rows: Sequence[Sequence[Dose]], steps: Sequence[int]) -> np.ndarray:
+def alpha_table(
+    pack: Pack, rows: Sequence[Sequence[SteeringSpec]], steps: Sequence[int]
+) -> np.ndarray:
     """α as [rows, steps, layers, attributes]. Rows with fewer steps end in zeros."""
     table = np.zeros((len(rows), max(steps), len(pack.layers), len(pack.attributes)), np.float32)
-    for row, doses, count in zip(table, rows, steps, strict=True):
-        for dose in doses:
-            row[:count, :, dose.attribute] += stretch(dose.alpha, count)
+    for row, specs, count in zip(table, rows, steps, strict=True):
+        for spec in specs:
+            row[:count, :, spec.attribute] += stretch(spec.alpha, count)
     return table

@@ -8,13 +8,13 @@ from typing import Any
 from dlmengine.analysis.ablation import Ablation
 from dlmengine.analysis.measures import saved
 from dlmengine.errors import InputError
-from dlmengine.evaluate.sweep import Table, load_table
-from dlmengine.files import read_json, read_tensors
 from dlmengine.fit.features import Contrast
 from dlmengine.fit.run import Run
+from dlmengine.io.files import read_json, read_tensors
 from dlmengine.steering import Pack
 from dlmengine.steering.optimal import Array
 from dlmengine.steering.records import Pole
+from dlmengine.sweep.run import Table, load_table
 
 
 class Missing(InputError):

@@ -3,7 +3,7 @@
 from dlmengine.analysis.report import drawing
 from dlmengine.analysis.report.drawing import INK, METHOD_COLOURS, Exhibit, Table, label
 from dlmengine.analysis.report.findings import Findings, Missing
-from dlmengine.evaluate.sweep import Point
+from dlmengine.sweep.run import Point
 
 TEXTS_SHOWN = 3
 

@@ -15,9 +15,9 @@ from dlmengine.analysis.report.contents import SECTIONS, Entry
 from dlmengine.analysis.report.drawing import STYLE, visible
 from dlmengine.analysis.report.findings import Findings, Missing
 from dlmengine.errors import InputError, unknown
-from dlmengine.files import PathLike, replacing
 from dlmengine.fit.run import Run
-from dlmengine.progress import progress
+from dlmengine.io.files import PathLike, replacing
+from dlmengine.io.progress import progress
 
 FILE_NAME = "report.html"
 IMAGE_FORMATS = ("png", "svg", "pdf")

@@ -5,7 +5,6 @@ import numpy as np
 from dlmengine.analysis.report import drawing
 from dlmengine.analysis.report.drawing import GREY, INK, METHOD_COLOURS, Exhibit, Table, label
 from dlmengine.analysis.report.findings import Findings, Missing
-from dlmengine.evaluate.metrics import Summary
 from dlmengine.fit.calibration import CONTROL
 from dlmengine.steering import Pack
 from dlmengine.steering.optimal import (
@@ -17,6 +16,7 @@ from dlmengine.steering.optimal import (
 )
 from dlmengine.steering.records import Pole, Sensitivity
 from dlmengine.steering.schedule import resolve, stretch
+from dlmengine.sweep.metrics import Summary
 
 
 def advice(found: Findings) -> Exhibit:
@@ -61,8 +61,8 @@ def response(found: Findings) -> Exhibit:
 
 def _alpha(pack: Pack, pole: Pole, schedule: str, blocks: int) -> Array:
     """The size of α at the recommended strength, as [layers, blocks], or [1, blocks] if shared."""
-    (dose,) = resolve(pack, pole.name, schedule)
-    return abs(stretch(dose.alpha, blocks)).T
+    (spec,) = resolve(pack, pole.name, schedule)
+    return abs(stretch(spec.alpha, blocks)).T
 
 
 def alpha(found: Findings) -> Exhibit:

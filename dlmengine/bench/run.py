@@ -1,0 +1,232 @@
+"""The run behind `dlmengine bench`: the paper's Table 28, and the decoding modes."""
+
+import logging
+import platform
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import dlmengine
+from dlmengine.bench import published
+from dlmengine.bench.memory import peak_bytes
+from dlmengine.bench.modes import MODES, compare_modes, mode_workloads, pair_of
+from dlmengine.bench.share import op_share
+from dlmengine.bench.subject import load_subject
+from dlmengine.bench.timing import ratio, turn_order
+from dlmengine.bench.workload import OURS, PUBLISHED, SEED, Method, Result, Workload
+from dlmengine.errors import unknown
+from dlmengine.io.progress import progress
+from dlmengine.limits import MAX_BATCH_SIZE, MAX_LENGTH, MAX_STEPS, whole_number
+from dlmengine.steering import op
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+MAX_ROUNDS = 1_000
+# Unless told, take the paper's 20 rounds, or as many as fit in these seconds, but at least 3.
+PAPER_ROUNDS, LEAST_ROUNDS, SECONDS = 20, 3, 90
+LONG_SECONDS = 900
+
+
+def bench(
+    methods: Sequence[str] = (),
+    length: int | None = None,
+    steps: int | None = None,
+    batch_size: int = 1,
+    rounds: int | None = None,
+    modes: Sequence[str] = (),
+    **loading: Any,
+) -> dict[str, Any]:
+    """Return the report that `--json` prints. `loading` is for `load_subject`.
+
+    If any methods or modes are named, only those are timed.
+    """
+    for name in modes:
+        if name not in MODES:
+            raise unknown("mode", name, MODES)
+    for name in methods:
+        if name not in OURS + PUBLISHED:
+            raise unknown("method", name, OURS + PUBLISHED)
+    whole_number("batch size", batch_size, 1, MAX_BATCH_SIZE)
+    sampling: dict[str, Any] = {
+        name: whole_number(name, value, 1, most)
+        for name, value, most in (("length", length, MAX_LENGTH), ("steps", steps, MAX_STEPS))
+        if value is not None
+    }
+    if rounds is not None:
+        whole_number("rounds", rounds, 1, MAX_ROUNDS)
+
+    subject = load_subject(**loading)
+    workload = Workload(subject, batch_size, **sampling)
+    has_published = subject.engine.model.spec.family in published.SAMPLERS
+    wanted = methods if methods or modes else OURS + (PUBLISHED if has_published else ())
+    by_mode = {} if methods and not modes else mode_workloads(workload, modes)
+    logger.info("Checking the baselines, and timing a few steps of each method")
+    chosen = {name: workload.method(name) for name in OURS + PUBLISHED if name in wanted}
+    timed = [*chosen.values(), *(m for mode in by_mode.values() for m in pair_of(mode).values())]
+    rounds = _announce(timed, rounds)
+    seeds = [SEED + number for number in range(rounds)]
+    total = sum(method.expected_passes for method in timed) * (rounds + 1)
+    with progress("Timing", total, "forward passes") as advance:
+        peaks, results = _take_turns(chosen, seeds, advance)
+        compared = compare_modes(by_mode, seeds, advance)
+
+    report = {
+        "format": FORMAT,
+        "machine": describe_machine(workload.device),
+        "arguments": {
+            **loading,
+            "methods": list(chosen),
+            "modes": list(by_mode),
+            "length": workload.sampling.length,
+            "steps": workload.steps,
+            "batch_size": batch_size,
+            "rounds": rounds,
+        },
+        "seeds": seeds,
+        **describe_workload(workload),
+        "methods": {
+            name: _summary(name, results)
+            | {"peak_bytes": peaks[name], "steering_bytes": method.steering_bytes}
+            for name, method in chosen.items()
+        },
+        "op": op_share(workload)._asdict() if "fused" in chosen else None,
+        "modes": compared,
+    }
+    return report | {"verdict": verdict(report)}
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cpu = names[0] if names else platform.processor() or platform.machine()
+    return {
+        "device": str(device),
+        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "cpu": cpu,
+        "threads": torch.get_num_threads(),
+        "kernel": op.kernel_name(device),
+        "system": platform.platform(),
+        "versions": {
+            "dlmengine": dlmengine.__version__,
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            "python": platform.python_version(),
+            "compiler": op.extension.compiler,
+        },
+    }
+
+
+def describe_workload(workload: Workload) -> dict[str, Any]:
+    subject, engine = workload.subject, workload.engine
+    spec = engine.model.spec
+    steered = workload.prepare(engine, [subject.steer], SEED)[1][0]
+    return {
+        "model": {
+            "label": subject.label,
+            "revision": engine.identity.revision,
+            "width": spec.width,
+            "depth": spec.depth,
+            "dtype": str(engine.dtype).removeprefix("torch."),
+        },
+        "prompt": workload.prompt,
+        "sampling": workload.sampling.model_dump(mode="json") | {"steps": workload.steps},
+        "steering": {
+            "random_features": subject.has_random_pack,
+            "steer": {spec.pole: spec.strength for spec in steered.specs},
+            "selected": {str(n): len(own.features) for n, own in subject.pack.layers.items()},
+            "dictionary": workload.features,
+            "density": workload.density(),
+        },
+    }
+
+
+def _announce(methods: Sequence[Method], rounds: int | None) -> int:
+    """Settle the number of rounds, and say how long they will take."""
+    each = sum(method.estimate() for method in methods)
+    rounds = rounds or min(max(int(SECONDS / each), LEAST_ROUNDS), PAPER_ROUNDS)
+    total = each * (rounds + 1)
+    hint = " To shorten it, use --length, --steps, --rounds, --method or --mode."
+    logger.info(
+        "This will take about %s (rounds: %d, after a warm-up).%s",
+        timedelta(seconds=round(total)),
+        rounds,
+        hint if total > LONG_SECONDS else "",
+    )
+    return rounds
+
+
+def _take_turns(
+    methods: Mapping[str, Method], seeds: Sequence[int], advance: Callable[[int], None]
+) -> tuple[dict[str, int], dict[str, list[Result]]]:
+    """Memory is measured during the warm-up, where counting it slows nothing that is timed."""
+    results: dict[str, list[Result]] = {name: [] for name in methods}
+    peaks = {
+        name: peak_bytes(partial(method.run, SEED, advance), method.device)
+        for name, method in methods.items()
+    }
+    for number, seed in enumerate(seeds):
+        for name in turn_order(methods, number):
+            results[name].append(methods[name].run(seed, advance))
+    return peaks, results
+
+
+def _summary(name: str, results: Mapping[str, Sequence[Result]]) -> dict[str, Any]:
+    own = results[name]
+    seconds = [result.seconds for result in own]
+
+    def against(other: str) -> dict[str, float] | None:
+        if other == name or other not in results:
+            return None
+        return ratio(seconds, [result.seconds for result in results[other]])._asdict()
+
+    return {
+        "median_seconds": statistics.median(seconds),
+        "against_unsteered": against("published" if name in PUBLISHED else "unsteered"),
+        "against_fused": against("fused"),
+        "tokens_per_second": sum(map(len, own[0].tokens)) / statistics.median(seconds),
+        "forward_passes": statistics.median(result.passes for result in own),
+        "seconds": seconds,
+    }
+
+
+def verdict(report: Mapping[str, Any]) -> str:
+    methods, modes = report["methods"], report["modes"]
+    # The modes alternate at every pass, so theirs is the finer measure.
+    cost = modes["default"]["steered_pass"] if modes else _overhead(methods, "fused")
+    if cost is None:
+        best = max(methods, key=lambda name: methods[name]["tokens_per_second"])
+        speed = f"{methods[best]['tokens_per_second']:,.1f} tokens a second"
+        if len(methods) == 1:
+            return f"The method {best} writes {speed}."
+        return f"Of these methods {best} is the fastest, at {speed}."
+    sentence = f"Steering {_adds(cost)}"
+    if hook := _overhead(methods, "dictionary"):
+        sentence += f", while the paper's hook {_adds(hook)}"
+    if len(modes) > 1:
+        best = max(modes, key=lambda name: modes[name]["speed_up"]["median"])
+        gain = modes[best]["speed_up"]
+        if gain["low"] <= 1:
+            sentence += ", and no decoding mode is clearly faster than the default"
+        else:
+            sentence += (
+                f", and the fastest mode, {best}, is {gain['median']:.1f} times as fast as the "
+                "default but changes the text"
+            )
+    return sentence + "."
+
+
+def _overhead(methods: Mapping[str, Any], name: str) -> Mapping[str, float] | None:
+    return methods[name]["against_unsteered"] if name in methods else None
+
+
+def _adds(ratio: Mapping[str, float]) -> str:
+    if ratio["low"] <= 1:
+        return "adds no time that this run can tell from noise"
+    return f"adds {ratio['median'] - 1:.1%} to the time"

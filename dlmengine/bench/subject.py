@@ -1,0 +1,168 @@
+"""The model under test: real or random weights, a pack, and a twin that keeps to `F.linear`."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlmengine.backbones import Backbone
+from dlmengine.backbones.families import parsed
+from dlmengine.bench.hooks import random_pack
+from dlmengine.engine import Engine, random_engine
+from dlmengine.errors import InputError, NumericError, unknown
+from dlmengine.layers.linear import Linear, onednn_serves
+from dlmengine.limits import whole_number
+from dlmengine.loading.backbone import load_backbone, random_backbone
+from dlmengine.loading.device import choose_device, choose_dtype
+from dlmengine.loading.opening import open_checkpoint
+from dlmengine.loading.recipe import Recipe, load_recipe, locate, recipe_names
+from dlmengine.steering import Pack
+
+DEPTH_KEYS = ("num_hidden_layers", "n_layers", "n_blocks")
+
+
+@dataclass(frozen=True)
+class Subject:
+    engine: Engine
+    pack: Pack
+    label: str  # says so if the weights are random or the model is cut down
+    has_random_pack: bool
+    load_plain: Callable[[], Backbone]
+
+    @property
+    def steer(self) -> list[str]:
+        """Up to three attributes, at their recommended strengths."""
+        return [attribute.poles[0].name for attribute in self.pack.attributes.values()][:3]
+
+    @cached_property
+    def plain(self) -> Engine:
+        """The same weights, not packed. If rounded, or without oneDNN, there is one copy."""
+        engine = self.engine
+        is_onednn = onednn_serves(torch.empty(0, device=engine.device, dtype=engine.dtype))
+        if not is_onednn or "weights" in engine.loading:
+            return engine
+        plain = Engine(self.load_plain(), engine.identity, engine.tokenizer)
+        ours, theirs = (e.logits(half_masked(engine.model)).float() for e in (engine, plain))
+        if not (ours - theirs).norm() <= max(1e-4, 8 * torch.finfo(plain.dtype).eps) * ours.norm():
+            raise NumericError("The baseline's copy of the model gives other logits than ours.")
+        return plain
+
+
+def load_subject(
+    model: str | None = None,
+    pack: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    *,
+    revision: str | None = None,
+    graphs: bool = False,
+    random_weights: bool = False,
+    depth: int | None = None,
+    **options: Any,
+) -> Subject:
+    """`options` are any others of `Engine.load`."""
+    if depth is not None and not random_weights:
+        raise InputError("A reduced depth needs --random-weights.")
+    if revision is not None and random_weights:
+        raise InputError("Random weights have no revision.")
+    place = choose_device(device)
+    precision = choose_dtype(dtype, place)
+    if graphs and place.type != "cuda":
+        raise InputError(f"CUDA graphs need a CUDA device, not {place}.")
+    given = None if pack is None else _comparable(Pack.load(pack))
+    told = options.get("recipe"), options.get("mask_id")
+
+    if random_weights:
+        config, label = _shape_of(model, depth, *told)
+        engine = random_engine(config, place, precision, graphs, options.get("weights"))
+        engine.pack = engine.checked_pack(given and given.for_any_model())
+        offset = log_mean_score(engine) if engine.model.spec.family == "sedd" else 0
+        _lower_logits(engine.model, offset)
+
+        def load_plain() -> Backbone:
+            return _lower_logits(random_backbone(config, place, precision, tuned=False), offset)
+
+    else:
+        engine = Engine.load(
+            model, given, place, precision, revision=revision, graphs=graphs, **options
+        )
+        label = engine.identity.id
+
+        def load_plain() -> Backbone:
+            checkpoint = open_checkpoint(model, engine.identity.revision, *told)[0]
+            return load_backbone(checkpoint, place, precision, tuned=False)[0]
+
+    spec = engine.model.spec
+    chosen = engine.pack or random_pack(spec.width, steered_layers(engine.recipe, spec.depth))
+    return Subject(engine, _comparable(chosen), label, engine.pack is None, load_plain)
+
+
+def steered_layers(recipe: Recipe, depth: int) -> list[int]:
+    """The recipe's; or at another depth the same share of the blocks, and at least one."""
+    layers, full = recipe.fit["layers"], recipe.spec.depth
+    if depth == full:
+        return list(layers)
+    count = max(1, round(len(layers) * depth / full))
+    return [(i + 1) * (depth - 1) // (count + 1) for i in range(count)]
+
+
+def half_masked(model: Backbone) -> Tensor:
+    """A short input [1, L] of arbitrary tokens."""
+    spec = model.spec
+    ids = torch.arange(min(16, spec.max_length), device=model.device) * 7919 % spec.vocabulary
+    return spec.noised(ids, ids.new_ones(len(ids)).cumsum(0) % 2 == 0, torch.Generator())[None]
+
+
+def log_mean_score(engine: Engine) -> float:
+    """SEDD reveals at dt/t times the mean of exp(logit), which training brings near 1.
+
+    Random weights give about 1.6. Masks would then run out early, and only our sampler would gain.
+    """
+    logits = engine.logits(half_masked(engine.model))[0, 1::2, :-1].float().flatten()
+    return float(logits.logsumexp(0)) - math.log(len(logits))
+
+
+def _lower_logits(model: Backbone, offset: float) -> Backbone:
+    if offset:
+        assert isinstance(model.head, Linear) and model.head.bias is not None
+        model.head.bias.sub_(offset)
+    return model
+
+
+def _comparable(pack: Pack) -> Pack:
+    if pack.gate != "relu" or any(layer.normalization != "none" for layer in pack.layers.values()):
+        raise InputError(
+            f"The hooks cannot match {pack.name}: they use the relu gate on states as they are. "
+            "Leave the pack out, and random features of the same cost are used."
+        )
+    return pack
+
+
+def _shape_of(
+    model: str | None, depth: int | None, recipe: str | None, mask_id: int | None
+) -> tuple[dict[str, Any], str]:
+    """The config for random weights, and its label."""
+    source = str(locate(model))
+    recipes = {load_recipe(name).model: load_recipe(name) for name in recipe_names()}
+    if Path(source).expanduser().is_dir():
+        checkpoint = open_checkpoint(source, None, recipe, mask_id)[0]
+        name, config = checkpoint.id, checkpoint.config
+    elif source in recipes:
+        if (recipe, mask_id) != (None, None):
+            raise InputError("With random weights, name the recipe as the model.")
+        name, config = recipes[source].name, copy.deepcopy(recipes[source].config)
+    else:
+        raise unknown("model for random weights", model, recipe_names())
+
+    full = parsed(config).spec().depth
+    if depth is None or whole_number("depth", depth, 1, full) == full:
+        return config, f"{name} with random weights"
+    sizes = config.get("text_config") or config.get("model") or config  # Gemma and SEDD nest them
+    sizes.update({key: depth for key in DEPTH_KEYS if key in sizes})
+    return config, f"{name} with random weights, cut to {depth} of {full} blocks"

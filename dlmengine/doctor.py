@@ -1,0 +1,96 @@
+"""Whether this installation computes what it should. Nothing here downloads."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from dlmengine.engine import Engine, random_engine
+from dlmengine.errors import BuildError
+from dlmengine.layers.norms import RMSNorm
+from dlmengine.layers.packed import FORMATS
+from dlmengine.layers.product import WIDTHS, check_product
+from dlmengine.layers.rotation import plain_rotate, rotate
+from dlmengine.loading.recipe import load_recipe
+from dlmengine.runtime.capture import Capturer
+from dlmengine.sae import SAE
+from dlmengine.sampling import Keywords
+from dlmengine.steering import Pack, op
+
+CPU = torch.device("cpu")
+WIDTH = 64
+TINY_MDLM = {"hidden_dim": WIDTH, "n_blocks": 2, "n_heads": 4, "cond_dim": 16, "vocab_size": 97}
+
+
+def gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def checks() -> Iterator[tuple[str, Callable[[], None]]]:
+    """Each check's name, and a function that raises if it fails."""
+    for kernel in op.extension.cpu_kernels():
+        for name, dtype in op.DTYPES.items():
+            yield f"op on cpu ({kernel}) in {name}", partial(_check_cpu_kernel, kernel, dtype)
+    for number, kernel in enumerate(op.extension.product_kernels()):
+        for name, bits in WIDTHS.items():
+            yield f"product on cpu ({kernel}) in {name}", partial(check_product, CPU, bits, number)
+    yield "norm and rotation on cpu", _check_rowwise
+    for device in gpus() if op.extension.cuda_archs else []:
+        for name, dtype in op.DTYPES.items():
+            yield f"op on {device} in {name}", partial(op.check_kernel, device, dtype)
+        for name, bits in FORMATS.items():
+            yield f"product on {device} in {name}", partial(check_product, device, bits, None)
+        yield f"graph replay on {device}", partial(check_replay, device)
+
+
+def _check_cpu_kernel(kernel: str, dtype: torch.dtype) -> None:
+    active = op.extension.cpu_kernel()
+    op.extension.use_cpu_kernel(kernel)
+    try:
+        op.check_kernel(CPU, dtype)
+    finally:
+        op.extension.use_cpu_kernel(active)
+
+
+def _check_rowwise() -> None:
+    noise = torch.randn(3, 2, 5, 2, 38, generator=torch.Generator().manual_seed(0))
+    x, turn, gain = noise[0], noise[1], noise[2, 0, 0, 0]
+    expected = plain_rotate(F.rms_norm(x, [38], gain, 1e-5), turn)
+    if not torch.allclose(rotate(RMSNorm(gain, 1e-5)(x), turn), expected, atol=1e-5):
+        raise BuildError("The norm or the rotation disagrees with plain torch.")
+
+
+def check_replay(
+    device: torch.device, capturer: Callable[[torch.device], Capturer] = Capturer
+) -> None:
+    """Replay must give the eager loop's tokens, also when a graph is reused with other data."""
+    # In float32, so that a different choice of kernels does not tip a draw.
+    eager = random_engine(load_recipe("mdlm").config | TINY_MDLM, device, torch.float32)
+    replayed = Engine(eager.model, eager.identity, capturer=capturer)
+
+    w_enc, w_dec = torch.randn(2, 8, WIDTH, generator=torch.Generator().manual_seed(0)) / 8
+    sae = SAE(w_enc, torch.zeros(8), w_dec, torch.zeros(WIDTH))
+    pack = Pack.from_features({0: sae}, {"test": {0: {j: (-1.0) ** j for j in range(8)}}})
+    samplers: list[Keywords] = [
+        {"sampler": "ancestral"},
+        {"sampler": "confidence"},
+        {"sampler": "confidence", "block": 4, "cache": "dual"},
+    ]
+    for sampler in samplers:
+        for seed, steer in enumerate(({"test": 5}, {"test": -5}, {"test": 0}, None)):
+            expected, found = (
+                engine.generate(
+                    [[1, 2, 3, 4], [5, 6, 7, 8]],
+                    steer=steer,
+                    seed=seed,
+                    pack=pack,
+                    **sampler | {"length": 12, "steps": 6},
+                )
+                for engine in (eager, replayed)
+            )
+            if found != expected:
+                raise BuildError(
+                    f"Replay differs from the eager loop under {sampler} with "
+                    f"steer={steer}. Do not use --graphs."
+                )

@@ -1,0 +1,1 @@
+"""Files, the hub, tables, progress, and the resumable log."""

@@ -1,0 +1,1 @@
+"""Poles from a few examples."""

@@ -1,0 +1,1 @@
+"""Changing a finished text in place."""

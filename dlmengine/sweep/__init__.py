@@ -1,0 +1,1 @@
+"""Steering methods compared across strengths."""

@@ -1,0 +1,1 @@
+"""From requests to checked tasks, and between text and token ids."""
