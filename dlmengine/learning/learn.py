@@ -1,8 +1,9 @@
 """A pack from a few sentences."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,13 +30,19 @@ FEW_EXAMPLES = 4
 @torch.no_grad()
 def learn(
     engine: EngineProtocol,
-    pole: str,
-    examples: Iterable[str],
-    against: Iterable[str] | None,
-    sae: Saes | None,
+    pole: str | None,
+    examples: Any,
+    against: Any,
+    sae: Saes | None = None,
+    *,
+    instruction: str | None = None,
+    method: str | None = None,
 ) -> Pack:
     """The pack is scaled so that the recommended strength is 1."""
     check_name(pole)
+    assert pole is not None
+    if instruction is not None or method not in (None, "difference"):
+        raise InputError("learn takes the difference of the means of sentences.")
     wanted, others = contrasted(examples, against)
     if engine.codec.tokenizer is None:
         raise InputError("learn reads text, and this checkpoint has no tokenizer.")
