@@ -14,11 +14,13 @@ from torch import Tensor
 from dlmengine.backbones import Backbone
 from dlmengine.errors import InputError, LoadError, NumericError
 from dlmengine.io.files import PathLike
+from dlmengine.io.hashing import digest
 from dlmengine.judges.poles import Judges
 from dlmengine.learning.learn import learn
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_SEED, whole_number
 from dlmengine.loading.backbone import choose_format, load_backbone, random_backbone
 from dlmengine.loading.device import choose_device, choose_dtype
+from dlmengine.loading.digest import CheckpointDigest
 from dlmengine.loading.opening import check_graphs, open_checkpoint
 from dlmengine.loading.recipe import load_recipe
 from dlmengine.loading.saes import Saes
@@ -65,8 +67,9 @@ class Engine:
         source: str | None = None,
         loading: Mapping[str, Any] = {},
         capturer: MakeCapturer | None = None,
+        files: CheckpointDigest | None = None,
     ) -> None:
-        self.model, self.identity = model, identity
+        self.model, self.identity, self._files = model, identity, files
         self.source = source or identity.id  # what `load` opens the model by
         self.loading = dict(loading)  # the options of `load` that change the output, but for dtype
         self.recipe = load_recipe(model.spec.family).for_model(model)
@@ -111,10 +114,7 @@ class Engine:
         tokenizer = load_tokenizer(checkpoint, chosen)
         if getattr(tokenizer, "mask_token_id", None) is not None:
             checkpoint.config.setdefault("mask_token_id", tokenizer.mask_token_id)
-        backbone, fingerprint = load_backbone(checkpoint, place, precision, format=weights)
-        identity = ModelIdentity(
-            id=checkpoint.id, revision=checkpoint.revision, fingerprint=fingerprint
-        )
+        backbone, identity = load_backbone(checkpoint, place, precision, format=weights)
         if tokenizer is not None:
             name_special_tokens(tokenizer, backbone.spec)
         if pack is None and chosen.shipped_pack:
@@ -130,6 +130,7 @@ class Engine:
             source=checkpoint.id if checkpoint.revision else str(checkpoint.folder.resolve()),
             loading={name: value for name, value in loading.items() if value is not None},
             capturer=Capturer if graphs else None,
+            files=CheckpointDigest(checkpoint, tokenizer),
         )
         logger.info("Loaded %s on %s in %s", identity.id, place, weights or precision)
         return engine
@@ -145,6 +146,15 @@ class Engine:
     @property
     def tokenizer(self) -> Any:
         return self.codec.tokenizer
+
+    @property
+    def digest(self) -> str:
+        """A hash of the weights, config, tokenizer and chat template, wherever they are stored.
+
+        The first use reads the whole checkpoint again. It leaves out `dtype` and `weights`.
+        """
+        stored = self.identity.fingerprint if self._files is None else self._files.value
+        return digest([stored, getattr(self.tokenizer, "chat_template", None)])
 
     def generate(
         self,
@@ -189,17 +199,19 @@ class Engine:
 
     def learn(
         self,
-        pole: str,
-        examples: Iterable[str],
-        against: Iterable[str] | None = None,
+        pole: str | None = None,
+        examples: Any = None,
+        against: Any = None,
         *,
+        instruction: str | None = None,
+        method: str | None = None,
         sae: Saes | None = None,
     ) -> Pack:
-        """Return a pack that steers toward what a few sentences share: see docs/learning.md.
+        """Return a pack trained on sentences, chats, {label: examples} or an instruction.
 
-        `against` has sentences that lack it. With `sae`, it selects features, not a direction.
+        See docs/learning.md.
         """
-        return learn(self, pole, examples, against, sae)
+        return learn(self, pole, examples, against, instruction=instruction, method=method, sae=sae)
 
     def rewrite(
         self,

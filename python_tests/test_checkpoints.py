@@ -2,17 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from support import DATA, MODELS, copy_checkpoint
+from support import DATA, MODELS, add_tokenizer, copy_checkpoint
 from torch.testing import assert_close
 
-from dlmengine import Engine
+from dlmengine import Engine, Pack
 from dlmengine.backbones.families import parsed
 from dlmengine.errors import LoadError
+from dlmengine.loading import tensors as tensor_files
 from dlmengine.loading.checkpoint import Checkpoint
 
 IDS = [list(range(3, 63, 2))]
@@ -120,6 +122,63 @@ def test_names_a_lost_index_and_a_tensor_in_two_shards(tmp_path):
     (folder / "model.safetensors.index.json").unlink()
     with pytest.raises(LoadError, match=r"has shards, but their index, .* is missing"):
         logits(folder)
+
+
+def digest(folder, **options):
+    return Engine.load(folder, device="cpu", **options).digest
+
+
+def test_the_digest_ignores_the_folder_the_shards_and_harmless_keys(tmp_path):
+    stored = Checkpoint(DATA / "dream")
+    tensors = {name: stored.read(name) for name in stored.contents}
+    single = saved(tmp_path / "m", DATA / "dream", tensors, use_cache=False, _name_or_path="x")
+    assert (
+        digest(single) == digest(DATA / "dream", dtype="bfloat16") == "9a6126d3d521e943"
+    )  # jobs store it
+
+
+def test_the_digest_changes_with_any_weight_setting_or_token(tmp_path):
+    like, tensors = DATA / "dream", tensors_of(DATA / "dream")
+    folders = [saved(tmp_path / "plain", like, tensors)]
+    folders.append(saved(tmp_path / "theta", like, tensors, rope_theta=7))
+    for name, template in (("text", None), ("chat", "a"), ("other", "b")):
+        folders.append(add_tokenizer(saved(tmp_path / name, like, tensors), template))
+    for alpha in (8, 9):
+        folders.append(saved(tmp_path / f"lora{alpha}", like, tensors))
+        add_adapter(folders[-1], tensors, lambda name: 2, lora_alpha=alpha)
+    tensors["lm_head.weight"][-1, -1] *= 1 + 1e-6
+    folders.append(saved(tmp_path / "weight", like, tensors))
+    assert len(set(map(digest, folders))) == len(folders)
+
+
+def test_the_digest_never_describes_files_other_than_those_loaded(tmp_path):
+    tensors = tensors_of(DATA / "dream")
+    folder = saved(tmp_path / "m", DATA / "dream", tensors)
+    asked, unasked = Engine.load(folder, device="cpu"), Engine.load(folder, device="cpu")
+    before = asked.digest
+    save_file({name: -t for name, t in tensors.items()}, folder / "model.safetensors")
+    assert asked.digest == before
+    with pytest.raises(LoadError, match="changed after it was loaded"):
+        _ = unasked.digest
+
+
+def test_a_pack_tells_retrained_embeddings_apart_and_an_older_one_still_fits(tmp_path):
+    tensors, identity = tensors_of(DATA / "dream"), Engine.load(DATA / "dream").identity
+    pack = Pack.from_vectors({"a": {1: torch.ones(32)}})
+    replace(pack, model=identity).save(path := tmp_path / "pack.safetensors")
+    tensors["model.embed_tokens.weight"][50] += 1
+    retrained = saved(tmp_path / "m", DATA / "dream", tensors)
+    with pytest.raises(LoadError, match="made for another model"):
+        Engine.load(retrained, path)
+    older = replace(pack, model=identity.model_copy(update={"row_fingerprint": None}))
+    assert Engine.load(DATA / "dream", older).pack is older
+
+
+def test_a_header_is_not_parsed_again_for_each_tensor(monkeypatch):
+    opened, real = [], tensor_files.safe_open
+    monkeypatch.setattr(tensor_files, "safe_open", lambda *a: opened.append(a[0]) or real(*a))
+    logits(DATA / "mdlm")
+    assert len(opened) == 2
 
 
 def add_adapter(folder, tensors, scale_of, extra=None, **config):

@@ -45,6 +45,16 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False, protected_namespaces=())
     harmless: ClassVar[frozenset[str]] = frozenset()
 
+    def applied(self) -> dict[str, object]:
+        """The fields that differ from their defaults, so that a new field changes no digest."""
+        found: dict[str, object] = {}
+        for name, field in type(self).model_fields.items():
+            if isinstance(value := getattr(self, name), Section):
+                found |= {f"{name}.{key}": inner for key, inner in value.applied().items()}
+            elif value != field.default:
+                found |= self.model_dump(mode="json", include={name})
+        return found
+
     def unknown_keys(self) -> Iterator[str]:
         """Those that are null are switched off."""
         for key, value in (self.model_extra or {}).items():

@@ -109,7 +109,7 @@ class Block(nn.Module):
         attended = self.attention(modulated_norm(x, self.attention_norm, shift, scale), context)
         x = torch.addcmul(queries.pick(x), gate, self.mix(attended))
         wide = self.up(modulated_norm(x, self.mlp_norm, mlp_shift, mlp_scale))
-        return x.addcmul_(mlp_gate, self.down(wide))
+        return torch.addcmul(x, mlp_gate, self.down(wide))
 
 
 class DiT(Backbone):

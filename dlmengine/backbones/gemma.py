@@ -259,7 +259,7 @@ class CappedHead(nn.Module):
         self.linear, self.cap = linear, cap
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear(x).float().div_(self.cap).tanh_().mul_(self.cap)
+        return self.linear(x).float().div(self.cap).tanh_() * self.cap
 
 
 class Vision(Container[str]):

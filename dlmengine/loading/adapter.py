@@ -55,6 +55,10 @@ class AdapterConfig(BaseModel):
         report_unknown_keys(path, [key for key in extra.keys() - HARMLESS if extra[key]])
         return config
 
+    def applied(self) -> list[object]:
+        patterns = [[key.pattern, alpha] for key, alpha in (self.alpha_pattern or {}).items()]
+        return [self.lora_alpha, patterns, self.use_rslora]
+
     def scale(self, module: str, rank: int) -> float:
         patterns = (self.alpha_pattern or {}).items()
         own = (a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key.pattern})", module))

@@ -12,9 +12,11 @@ from dlmengine.backbones.base import Backbone
 from dlmengine.backbones.families import build, parsed
 from dlmengine.backbones.weights import Manifest, RandomWeights, Weights
 from dlmengine.errors import LoadError, report_unknown_keys, unknown
+from dlmengine.io.hashing import digest
 from dlmengine.layers.packed import FORMATS
 from dlmengine.loading.checkpoint import Checkpoint
 from dlmengine.loading.device import free_memory
+from dlmengine.steering.records import ModelIdentity
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +41,11 @@ def load_backbone(
     dtype: torch.dtype,
     tuned: bool = True,
     format: str | None = None,
-) -> tuple[Backbone, str]:
-    """Return the backbone and its weights' fingerprint."""
+) -> tuple[Backbone, ModelIdentity]:
     outline, manifest = dry_run(checkpoint.config)
     report_unknown_keys(f"{checkpoint.id}: config.json", parsed(checkpoint.config).unknown_keys())
     check_memory(checkpoint.id, manifest, device, dtype, format)
-    stored = {name: shape for name, (_, shape) in checkpoint.contents.items()}
-    check_tensors(checkpoint.id, manifest, stored, outline.unused_tensors)
+    check_tensors(checkpoint.id, manifest, checkpoint.shapes, outline.unused_tensors)
     checkpoint.check_ties(outline.ties)
     if format == "int4" and manifest.parameters < LEAST_FOR_INT4:
         logger.warning(
@@ -55,7 +55,7 @@ def load_backbone(
             f"{manifest.parameters:,}",
         )
     weights = StoredWeights(checkpoint, device, dtype, tuned, format)
-    return build(checkpoint.config, weights), weights.fingerprint()
+    return build(checkpoint.config, weights), weights.identity()
 
 
 def random_backbone(
@@ -117,6 +117,7 @@ class StoredWeights(Weights):
         super().__init__(device, dtype, tuned, format)
         self.checkpoint = checkpoint
         self.samples: dict[str, list[float]] = {}
+        self.columns: dict[str, str] = {}
 
     def take(self, name: str, *shape: int) -> Tensor:
         # A copy, so that the file's pages are let go at once.
@@ -132,8 +133,16 @@ class StoredWeights(Weights):
     def _mapped(self, name: str) -> Tensor:
         mapped = self.checkpoint.read(name)
         self.samples[name] = mapped.flatten()[:32].bfloat16().tolist()
+        self.columns[name] = digest(mapped[..., :1].bfloat16().view(torch.int16))
         return mapped
 
-    def fingerprint(self) -> str:
-        """Names the weights whatever their folder, shards or format. Packs store it: keep it."""
-        return hashlib.sha256(repr(sorted(self.samples.items())).encode()).hexdigest()[:16]
+    def identity(self) -> ModelIdentity:
+        """Packs store both fingerprints, so neither may change."""
+        return ModelIdentity(
+            id=self.checkpoint.id,
+            revision=self.checkpoint.revision,
+            fingerprint=hashlib.sha256(repr(sorted(self.samples.items())).encode()).hexdigest()[
+                :16
+            ],
+            row_fingerprint=digest(self.columns),
+        )

@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from dlmengine.errors import LoadError
 from dlmengine.io.files import PathLike, read_json, reading
 from dlmengine.io.hub import download, download_matching, served_commit
 from dlmengine.loading import adapter
+from dlmengine.loading.tensors import TensorFiles
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Source:
         if folder.is_dir():
             if revision is not None:
                 raise LoadError(f"{source} is a folder, so it has no revision {revision!r}.")
-            self.folder, self.id = folder, folder.resolve().name
+            self.folder, self.id = folder.absolute(), folder.resolve().name
         elif not isinstance(source, str) or source.startswith(("/", ".", "~")) or folder.exists():
             raise LoadError(f"There is no checkpoint folder at {source}.")
         else:
@@ -124,30 +124,32 @@ class Checkpoint(Source):
         return self.base.weight_files
 
     @cached_property
+    def adapter_files(self) -> list[Path]:
+        if self.adapter_config is None:
+            return []
+        reasons = []
+        for name in adapter.WEIGHT_FILES:
+            try:
+                return [self._fetch(name)]
+            except LoadError as failure:
+                reasons.append(failure)
+        raise reasons[0]
+
+    @cached_property
+    def tensors(self) -> TensorFiles:
+        return TensorFiles(self.files)
+
+    @property
     def contents(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
         """Each tensor's file and shape."""
-        found: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for path in self.files:
-            with reading(path):
-                if path.suffix == ".safetensors":
-                    with safe_open(path, "pt") as file:
-                        shapes = {n: file.get_slice(n).get_shape() for n in file.keys()}  # noqa: SIM118
-                else:
-                    shapes = {n: tensor.shape for n, tensor in _unpickle(path).items()}
-            for name in sorted(shapes.keys() & found.keys()):
-                raise LoadError(f"{name} is in two shards: {found[name][0].name} and {path.name}.")
-            found |= {name: (path, tuple(shape)) for name, shape in shapes.items()}
-        return found
+        return self.tensors.contents
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for name, (_, shape) in self.contents.items()}
 
     def read(self, name: str) -> Tensor:
-        """Map the file anew for each tensor: one lasting map would keep all its pages resident."""
-        path = self.contents[name][0]
-        with reading(path):
-            if path.suffix != ".safetensors":
-                tensor = _unpickle(path)[name]
-            else:
-                with safe_open(path, "pt") as file:
-                    tensor = file.get_tensor(name)
+        tensor, path = self.tensors.read(name), self.contents[name][0]
         if tensor.dtype not in FLOATS:
             raise LoadError(f"{path}: {name} is quantised to {tensor.dtype}. Only floats load.")
         return tensor if self._adapter is None else self._adapter.merged(name, tensor)
@@ -157,7 +159,7 @@ class Checkpoint(Source):
         for copy, original in ties.items():
             if self._adapter is not None and (copy in self._adapter or original in self._adapter):
                 raise LoadError(f"The adapter changes {original} or {copy}, which are tied.")
-            if copy in self.contents and not torch.equal(self.read(copy), self.read(original)):
+            if copy in self.shapes and not torch.equal(self.read(copy), self.read(original)):
                 raise LoadError(
                     f"{self.id}: tie_word_embeddings is true, but {copy} differs from {original}."
                 )
@@ -166,17 +168,7 @@ class Checkpoint(Source):
     def _adapter(self) -> adapter.Adapter | None:
         if self.adapter_config is None:
             return None
-        shapes = {name: shape for name, (_, shape) in self.contents.items()}
-        reasons = []
-        for name in adapter.WEIGHT_FILES:
-            try:
-                path = self._fetch(name)
-            except LoadError as failure:
-                reasons.append(failure)
-            else:
-                logger.info("Merging the adapter %s", path)
-                return adapter.Adapter(self.adapter_config, path, shapes)
-        raise reasons[0]
+        return adapter.Adapter(self.adapter_config, self.adapter_files[0], self.shapes)
 
     def _adapter_config(self) -> adapter.AdapterConfig | None:
         if (path := self.folder / adapter.CONFIG_FILE).is_file():
@@ -202,7 +194,3 @@ class Checkpoint(Source):
         if (base.folder / adapter.CONFIG_FILE).is_file():
             raise LoadError(f"The base of the adapter {self.id}, {source}, has an adapter too.")
         return base
-
-
-def _unpickle(path: Path) -> dict[str, Tensor]:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

@@ -22,7 +22,7 @@ from dlmengine.steering.records import (
     SaeIdentity,
 )
 
-FORMAT = 1
+FORMAT = 2  # 2 added optional fields to the model's identity
 
 
 class _LayerEntry(Record):

@@ -28,12 +28,18 @@ class Record(BaseModel):
 class ModelIdentity(Record):
     id: str  # a hub id, or a folder's name
     revision: str | None  # None for a folder
-    fingerprint: str  # of the weights, so that a copy in a folder counts as the same model
+    # Samples of the weights in bfloat16, so that a copy in any folder or dtype is the same model.
+    fingerprint: str  # of the first values of each tensor
+    row_fingerprint: str | None = None  # of the first value of each row; None in older files
 
     def matches(self, other: "ModelIdentity") -> bool:
-        """The fingerprint only samples the weights, so two hub models must share a name too."""
+        if self.fingerprint != other.fingerprint:
+            return False
+        if self.row_fingerprint and other.row_fingerprint:
+            return self.row_fingerprint == other.row_fingerprint
+        # The first values alone miss retrained embeddings, so hub models must share a name too.
         names = {model.id.split("/")[-1].lower() for model in (self, other) if model.revision}
-        return self.fingerprint == other.fingerprint and len(names) < 2
+        return len(names) < 2
 
 
 class SaeIdentity(Record):
