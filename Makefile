@@ -14,13 +14,14 @@ test: install
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest bench --smoke -q -n 2 --dist loadfile --benchmark-disable
 
 # Downloads no model. It fails where there is no GPU, rather than skipping everything.
 gpu-check: install
 	$(BIN)/python -c "from dlmengine.loading.device import choose_device; choose_device('cuda')"
 	$(BIN)/dlmengine doctor
 	$(BIN)/pytest -m gpu
-	$(BIN)/pytest bench/test_gpu_speed.py --benchmark-quiet
+	$(BIN)/pytest bench/speed/test_gpu_speed.py --benchmark-quiet
 
 dist-check: install
 	PYTHON=$(PYTHON) bash python_tests/dist_check.sh

@@ -1,6 +1,7 @@
 """Each case is one pytest-benchmark test, whose rounds run all of its methods in turn."""
 
 import statistics
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,22 @@ def pytest_configure(config):
     config.stash[CASES] = []
 
 
+def pytest_collection_modifyitems(config, items):
+    """A smoke run takes each test's first set of parameters only."""
+    if config.getoption("smoke"):
+        first = {}
+        for item in items:
+            first.setdefault(item.function, item)
+        items[:] = first.values()
+
+
+@cache
+def small_model(family, device, graphs, weights=None):
+    model, depth = (family, 1) if family == "roberta" else (str(TINY / family), None)
+    options = {"graphs": graphs, "random_weights": True, "depth": depth, "weights": weights}
+    return load_subject(model, None, device, **options)
+
+
 class Case:
     def __init__(self, benchmark, request):
         self.benchmark, self.config = benchmark, request.config
@@ -44,8 +61,13 @@ class Case:
 
     def random_model(self, family, depth=None, device="cpu", graphs=False):
         if self.is_smoke:
-            family, depth = (family, 2) if family == "roberta" else (str(TINY / family), None)
+            return small_model(family, device, graphs)
         return load_subject(family, None, device, graphs=graphs, random_weights=True, depth=depth)
+
+    def default_model(self, weights=None):
+        if self.is_smoke:
+            return small_model("roberta", "cpu", False, weights)
+        return load_subject(device="cpu", weights=weights)
 
     def time(self, label, play, rounds, warm_up=True):
         """`play` takes a round's number, and returns each method's seconds in that round."""

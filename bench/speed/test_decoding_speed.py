@@ -4,7 +4,6 @@ import pytest
 from turns import step_by_step, whole_runs
 
 from dlmengine.bench.share import op_share
-from dlmengine.bench.subject import load_subject
 from dlmengine.bench.workload import Workload
 
 
@@ -28,7 +27,7 @@ def test_caches(case):
 
 @pytest.mark.parametrize("batch_size", [1, 16])
 def test_fast(case, batch_size):
-    subject, length = load_subject(device="cpu"), case.size(28, 4)
+    subject, length = case.default_model(), case.size(28, 4)
     works = {"default": {}, "fast": {"fast": True}}
     methods = {
         name: Workload(subject, batch_size, length=length, **mode).method("fused")
@@ -42,7 +41,7 @@ def test_fast(case, batch_size):
 @pytest.mark.parametrize("cache", [None, "dual"])
 @pytest.mark.parametrize(("batch_size", "rounds"), [(1, 18), (16, 6)])
 def test_steering_the_default_model(case, cache, batch_size, rounds):
-    subject = load_subject(device="cpu")
+    subject = case.default_model()
     work = Workload(subject, batch_size, length=case.size(28, 4), cache=cache)
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
     case.time(f"batch {batch_size}, cache {cache}", step_by_step(methods), rounds)

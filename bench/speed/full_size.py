@@ -1,6 +1,6 @@
 """LLaDA-8B at its full size, with random weights: peak memory from load to last token, and speed.
 
-python bench/full_size.py FOLDER [--weights int8] [--steps 64]
+python bench/speed/full_size.py FOLDER [--weights int8] [--steps 64]
 
 The first run only writes the checkpoint to FOLDER, 16 GB. Linux only.
 """

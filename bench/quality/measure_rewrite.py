@@ -1,6 +1,6 @@
 """Rewrite opinions toward the side that the judge says they are not on, and count those turned.
 
-python bench/measure_rewrite.py [FILE]; the file is a table with a column named text.
+python bench/quality/measure_rewrite.py [FILE]; the file is a table with a column named text.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Ways to steer the default model's hardest poles and combinations, without --verify.
 
-python bench/compare_remedies.py OUT [-n 30]
+python bench/quality/compare_remedies.py OUT [-n 30]
 """
 
 import argparse

@@ -1,5 +1,8 @@
 """Weights in 8 and 4 bits on the CPU: the product alone, and the default model."""
 
+# torch's quantised products have no public names.
+# ruff: noqa: SLF001
+
 from functools import partial
 
 import pytest
@@ -7,7 +10,6 @@ import torch
 from turns import edits_in_turn, random_states, step_by_step, whole_runs
 
 from dlmengine.bench.share import op_share
-from dlmengine.bench.subject import load_subject
 from dlmengine.bench.workload import Workload
 from dlmengine.layers.linear import Linear
 from dlmengine.layers.packed import GROUP, Arena, Packed
@@ -49,7 +51,7 @@ def test_the_product(case, tokens):
 
 
 def default_model(case, weights):
-    return Workload(load_subject(device="cpu", weights=weights), 1, length=case.size(28, 4))
+    return Workload(case.default_model(weights), 1, length=case.size(28, 4))
 
 
 def test_int8_against_float32(case):

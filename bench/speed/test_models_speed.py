@@ -1,11 +1,11 @@
 """SmolLM2's real weights, and LLaDA 2 mini's real shape with random ones, on the CPU."""
 
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from check_causal import CHATS, MODEL
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from turns import in_turn, random_states, step_by_step
 
@@ -17,6 +17,8 @@ from dlmengine.bench.subject import load_subject
 from dlmengine.bench.workload import Workload
 from dlmengine.loading.recipe import load_recipe
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS = (Path(__file__).parents[1] / "chats.txt").read_text("utf-8").splitlines()
 TINY_EXPERTS = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 32}
 
 
@@ -62,10 +64,7 @@ def test_steered_chat_against_transformers(case, rows):
 
 def test_steering_llada2(case):
     """One of its two blocks is steered, where the whole model has four of twenty."""
-    if case.is_smoke:
-        subject = load_subject("sdar", device="cpu", random_weights=True, depth=1)
-    else:
-        subject = load_subject("llada2", device="cpu", random_weights=True, depth=2)
+    subject = case.random_model(case.size("llada2", "qwen3-bd3lm"), 2)
     work = Workload(subject, length=case.size(28, 4), steps=case.size(14, 1))
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
     case.time(f"{subject.label}: one block", step_by_step(methods), rounds=4)

@@ -1,6 +1,7 @@
 """SmolLM2's real weights against transformers, and a learned pole: figures for docs/models.md."""
 
 import re
+from pathlib import Path
 
 import torch
 import transformers
@@ -8,28 +9,7 @@ import transformers
 from dlmengine import Engine
 
 MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 48
-CHATS = [
-    "What is the capital of France?",
-    "Tell me about your day.",
-    "Write two lines about the sea.",
-    "How do I get better at chess?",
-    "Explain gravity to a child.",
-    "Suggest something to do this weekend.",
-    "Why is the sky blue?",
-    "Write a Python function that adds two numbers.",
-    "Give me some advice.",
-    "What makes a good friend?",
-    "Translate 'good morning' into Spanish.",
-    "Tell me a short story.",
-    "What is 12 times 12?",
-    "Describe a quiet street at night.",
-    "Who wrote Hamlet?",
-    "I have a job interview tomorrow. How should I prepare?",
-    "List three planets.",
-    "What should I learn next?",
-    "Summarise the history of the bicycle in one sentence.",
-    "Say something nice about Zürich.",
-]
+CHATS = (Path(__file__).parents[1] / "chats.txt").read_text("utf-8").splitlines()
 COOKING = [
     "Simmer the onions in butter until they turn golden.",
     "Knead the dough and let it rise for an hour.",

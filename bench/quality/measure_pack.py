@@ -1,6 +1,6 @@
 """Score a pack at its recommended strengths, on seeds that its calibration never used.
 
-python bench/measure_pack.py OUT [--pack PACK] [-n 50]
+python bench/quality/measure_pack.py OUT [--pack PACK] [-n 50]
 """
 
 import argparse

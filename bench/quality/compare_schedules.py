@@ -1,6 +1,6 @@
 """Compare uniform, adaptive and optimal at equal KL, under the ancestral sampler.
 
-python bench/compare_schedules.py OUT [--pack PACK] [--poles sports,negative] [-n 200]
+python bench/quality/compare_schedules.py OUT [--pack PACK] [--poles sports,negative] [-n 200]
 
 It repeats the fit's dynamics and sensitivity stages under that sampler, into OUT/pack.safetensors,
 and then compares the schedules on fresh seeds. The measured costs predict the strengths that spend

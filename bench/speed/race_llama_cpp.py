@@ -1,6 +1,6 @@
 """Race llama.cpp on the same random LLaDA and threads. Ours is steered, and it is not.
 
-python bench/race_llama_cpp.py PROGRAMS FOLDER [--depth 4] [--rounds 3] [--weights int8]
+python bench/speed/race_llama_cpp.py PROGRAMS FOLDER [--depth 4] [--rounds 3] [--weights int8]
 
 PROGRAMS holds llama-diffusion-cli and llama-quantize, built for this machine. The weights are
 written to FOLDER once, which needs `pip install gguf` and, at depth 4, 11 GB.

@@ -27,7 +27,8 @@ def described(work):
 @pytest.mark.parametrize("family", OVERHEAD)
 def test_steering_overhead(case, family):
     depth, length, steps, rounds = OVERHEAD[family]
-    work = Workload(case.random_model(family, depth), length=case.size(length, 8), steps=steps)
+    size = {"length": case.size(length, 4), "steps": case.size(steps, 4)}
+    work = Workload(case.random_model(family, depth), **size)
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
     case.time(described(work), step_by_step(methods), rounds)
     case.ratio("fused", "unsteered", at_most=1.01)

@@ -22,12 +22,12 @@ CPU, STEER = torch.device("cpu"), list(hooks.ATTRIBUTES)
 class Limits:
     """Each measure is the seconds for 1e9 operations or bytes, on as many threads as torch has."""
 
-    def __init__(self, library, pool):
+    def __init__(self, library, pool, size):
         self.library, self.pool = library, pool
         library.multiply_add.restype = library.read_all.restype = ctypes.c_double
-        # 1 GB, far beyond any cache. torch aligns each tensor for the widest vectors.
+        # torch aligns each tensor for the widest vectors.
         threads = torch.get_num_threads()
-        self.parts = [torch.ones((1 << 28) // threads) for _ in range(threads)]
+        self.parts = [torch.ones(size // 4 // threads) for _ in range(threads)]
 
     def measure(self):
         def multiply_add(part):
@@ -47,12 +47,13 @@ class Limits:
 
 
 @pytest.fixture(scope="module")
-def limits(tmp_path_factory):
+def limits(tmp_path_factory, pytestconfig):
+    size = 1 << (20 if pytestconfig.getoption("smoke") else 30)  # 1 GB is far beyond any cache
     built, source = tmp_path_factory.mktemp("peak") / "peak.so", Path(__file__).with_name("peak.c")
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
     subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", built], check=True)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        yield Limits(ctypes.CDLL(str(built)), pool)
+        yield Limits(ctypes.CDLL(str(built)), pool, size)
 
 
 def against_limits(case, limits, label, play, operations=0, moved=0):

@@ -1,6 +1,6 @@
 """What each decoding mode does to the text, with a pole of every attribute steered.
 
-python bench/measure_fast.py OUT [-n 400] [--seed 1] [MODE...], where a MODE is JSON keywords
+python bench/quality/measure_fast.py OUT [-n 400] [--seed 1] [MODE...]; a MODE is JSON keywords
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Run jobs with and without --verify, and score them with a judge that the loop never saw.
 
-python bench/measure_verify.py OUT [-n 10] [flags for `dlmengine generate`]
+python bench/quality/measure_verify.py OUT [-n 10] [flags for `dlmengine generate`]
 
 A rerun keeps the jobs that are whole and the texts that are scored.
 """

@@ -1,7 +1,7 @@
 """What fewer bits cost the default model, against float32.
 
-python bench/measure_weights.py logits TEXTS.jsonl
-python bench/measure_weights.py poles FOLDER [-n 200] [--pole POLE]...
+python bench/quality/measure_weights.py logits TEXTS.jsonl
+python bench/quality/measure_weights.py poles FOLDER [-n 200] [--pole POLE]...
 
 `logits` masks 10 to 90% of the first 64 tokens of each `text`. `poles` steers with the shipped pack
 from the same seeds in both formats, and keeps its samples in FOLDER.

@@ -1,6 +1,6 @@
 """Learn each file of examples/sentences, and score its pole with a judge that `learn` never uses.
 
-python bench/measure_learn.py [POLE...] [-n 30] [--judge-dtype bfloat16]
+python bench/quality/measure_learn.py [POLE...] [-n 30] [--judge-dtype bfloat16]
 With -n 0 it only times `learn`.
 """
 
@@ -15,7 +15,7 @@ from dlmengine.judges.models import ZERO_SHOT_MODEL, Classifier, Perplexity
 from dlmengine.judges.text import distinct_bigrams
 from dlmengine.steering.op import DTYPES
 
-SENTENCES = Path(__file__).parent.parent / "examples" / "sentences"
+SENTENCES = Path(__file__).parents[2] / "examples" / "sentences"
 MOODS = ("angry", "fearful", "joyful", "romantic", "sad")
 # POLE:OTHER takes five sentences of each, and the second five as `against`.
 CASES = [*sorted(path.stem for path in SENTENCES.glob("*.txt")), "sad:joyful"]

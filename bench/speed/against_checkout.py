@@ -1,6 +1,6 @@
 """This tree against another built checkout, such as a release, on the default model.
 
-python bench/against_checkout.py OTHER [WORK...]. Each tree has a process, and they take turns.
+python bench/speed/against_checkout.py OTHER [WORK...]. The two trees take turns.
 To weigh a setting, give this tree as OTHER, and --set NAME=VALUE.
 """
 
@@ -61,7 +61,7 @@ def compare(other, works, repeat, setting, busy):
             text=True,
         )
         for name, tree, own in [
-            ("ours", Path(__file__).parent.parent, setting),
+            ("ours", Path(__file__).parents[2], setting),
             ("other", other, {}),
         ]
     }

@@ -22,7 +22,7 @@ ROUTE = "/v1/completions"
 
 @pytest.fixture
 def servers(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "python_tests")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "python_tests")
     return importlib.import_module("serve_support")
 
 
