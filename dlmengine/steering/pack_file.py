@@ -22,7 +22,7 @@ from dlmengine.steering.records import (
     SaeIdentity,
 )
 
-FORMAT = 2  # 2 added optional fields to the model's identity
+FORMAT = 2  # 2 added optional fields to `ModelIdentity` and `Pole`
 
 
 class _LayerEntry(Record):

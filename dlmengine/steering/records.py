@@ -80,6 +80,7 @@ class Pole(Record):
     calibration: dict[str, Calibration] = {}  # by schedule
     sensitivity: Sensitivity | None = None
     warnings: list[str] = []
+    positions: Literal["all", "reply"] = "all"  # which tokens it was trained to steer
 
     @model_validator(mode="after")
     def _layers_share_their_blocks(self) -> "Pole":
