@@ -12,7 +12,7 @@ import torch
 from support import random_pack
 from test_cli import run
 
-from dlmengine import Request
+from dlmengine import Pack, Request
 from dlmengine.jobs import Inputs, Job, Ledger, Rank
 from dlmengine.runtime import Scheduler
 
@@ -25,9 +25,14 @@ def job(tiny_with_tokenizer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     random_pack().save("pack.safetensors")
     Path("in.txt").write_text("\n".join(PROMPTS))
-    usual = "--pack pack.safetensors --device cpu --input in.txt --output out.jsonl --length 4"
-    model = tiny_with_tokenizer["roberta"]
-    return lambda flags="": run("generate", "--model", model, *f"{usual} {flags}".split())
+    usual = {"--pack": "pack.safetensors", "--input": "in.txt", "--output": OUT, "--length": 4}
+    usual |= {"--model": tiny_with_tokenizer["roberta"], "--device": "cpu"}
+
+    def job(flags=""):
+        rest = [word for pair in usual.items() if pair[0] not in flags.split() for word in pair]
+        return run("generate", *rest, *flags.split())
+
+    return job
 
 
 @pytest.fixture
@@ -83,6 +88,17 @@ def test_a_row_sets_its_own_fields_and_carries_the_rest(job, tiny_engine, monkey
     ]
 
 
+def test_nan_is_an_empty_cell(job):
+    Path("in.jsonl").write_text('{"prompt": "a", "seed": NaN, "x": [NaN, -Infinity]}')
+    assert job("--input in.jsonl --json").rows[0]["meta"] == {"x": [None, "-Infinity"]}
+
+
+def test_every_pack_counts(job):
+    Pack.from_vectors({"mine": {1: torch.ones(32)}}).save("mine.safetensors")
+    flags = "--pack pack.safetensors --pack mine.safetensors --steer mine=1,sports=2 --json"
+    assert job(flags).rows[0]["steer"] == {"mine": 1, "sports": 2}
+
+
 def test_plain_text_is_a_prompt_a_line(job):
     Path("in.txt").write_bytes('Be quick, prompt, and kind\r\n\r\n{"a": "é"}'.encode("cp1252"))
     assert "line 3: byte 0xe9 is not utf-8 text. Name its encoding with --encoding" in job().status
@@ -109,7 +125,6 @@ def test_the_samples_of_a_row_with_a_seed_differ(job):
         ('"prompt": "a", "seed": "1.23E+15"', "seed must be a whole number"),
         ('"prompt": "a", "length": 1000', "the model's limit of 128"),
         ('"prompt": "a", "length": 1000000', "length must be from 0 to 131072"),
-        ('"prompt": "a", "note": NaN', "JSON cannot hold it"),
     ],
 )
 def test_a_bad_row_is_named_before_any_work(job, batches, fields, message):

@@ -52,6 +52,17 @@ def test_pandas_reads_every_value_back_in_the_inputs_order(job, name):
     assert list(map(as_list, frame["tokens"])) == [row["tokens"] for row in rows]
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.tsv", "out.parquet"])
+def test_a_jobs_output_reads_back_as_input(job, name):
+    texts = [*FORMULAS, "'quoted", "a\tb\nc", "-1.5"]
+    write_input({"prompt": text} for text in texts)
+    first = job(f"--input in.jsonl --output {name} --steer sports --json").rows
+    again = job(f"--input {name} --output again.jsonl --json").rows
+    assert {row["prompt"]: row["text"] for row in again} == {r["prompt"]: r["text"] for r in first}
+    other = job(f"--input {name} --output other.jsonl --steer formal=2 --json").rows
+    assert [row["steer"] for row in other] == [{"formal": 2}] * len(texts)
+
+
 def test_no_cell_of_a_csv_is_a_formula(job):
     write_input({"prompt": text, text: text} for text in FORMULAS)
     job("--input in.jsonl --output out.csv")
@@ -145,7 +156,7 @@ def test_parquet_input_is_the_same_job_as_json_lines(job):
     [
         ({"text": ["a"]}, "there is no column 'prompt'. Found: 'text'"),
         ({"prompt": ["a", "b"], "length": [1, -1]}, "in.parquet, row 2: length must be"),
-        ({"prompt": ["a"], "image": [b"\xff"]}, "row 1: A field is NaN, infinite, binary"),
+        ({"prompt": ["a"], "image": [b"\xff"]}, "row 1: A field is binary"),
         ({"prompt": [b"a"]}, "row 1: A prompt is text or token ids"),
         ({"prompt": ["a", "b"], "steer": [{"sports": 2}, {"formal": 1}]}, "row 1: a null in steer"),
         (None, "Cannot read in.parquet"),

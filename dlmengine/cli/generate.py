@@ -22,7 +22,7 @@ def generate(
         list[str] | None,
         Argument(help="[MASK] marks a gap to fill. With no prompt, the text is unconditional."),
     ] = None,
-    pack: options.PackSource = None,
+    packs: options.Packs = None,
     steer: Annotated[
         list[str] | None,
         Option(metavar="POLE[=STRENGTH]", help="Repeat for several. Default strength: the pack's."),
@@ -64,13 +64,12 @@ def generate(
         whole_number("--seed", seed, 0, MAX_SEED)
     if batch_size is not None:
         whole_number("--batch-size", batch_size, 1, MAX_BATCH_SIZE)
-    files = jobs.Files(prompts, source, encoding, output, overwrite)
+    files = jobs.Files(prompts, source, encoding, output, overwrite, is_steered=bool(steer))
 
     from dlmengine.cli.watch import watching
     from dlmengine.engine import Engine
     from dlmengine.jobs import Inputs, Job, Rank
     from dlmengine.judges.poles import parse_judges
-    from dlmengine.steering import Pack
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_schedule, parse_steer
     from dlmengine.verify import VerifyOptions
@@ -78,7 +77,7 @@ def generate(
     # A model can take minutes to load, so all that can be refused without it comes first.
     strengths, weights = parse_steer(steer or []), parse_schedule(schedule or [])
     checks = VerifyOptions(verify, tries, parse_judges(judge or []), unique)
-    chosen = None if pack is None else Pack.load(pack)
+    chosen = options.load_packs(packs)
     if chosen is not None:
         resolve(chosen, strengths, weights)
 

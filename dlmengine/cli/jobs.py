@@ -25,9 +25,7 @@ CACHED_CPU_KERNELS = 32
 
 Source = Annotated[
     str | None,
-    Option(
-        "--input", metavar="FILE", help="Text, JSON Lines, CSV or Parquet; - is standard input."
-    ),
+    Option("--input", metavar="FILE", help="Text, JSON, CSV or Parquet; - is standard input."),
 ]
 Output = Annotated[
     Path | None,
@@ -54,6 +52,7 @@ class Files:
     output: Path | None
     overwrite: bool
     column: str = "prompt"  # of a table, that holds the text
+    is_steered: bool = False  # by the command
 
     def __post_init__(self) -> None:
         cap_kernel_caches()
@@ -107,7 +106,7 @@ def run_job(
         if files.source is None:
             inputs = Inputs.of(files.texts or [""])
         else:
-            inputs = Inputs.read(files.source, files.encoding, files.column)
+            inputs = Inputs.read(files.source, files.encoding, files.column, files.is_steered)
         stack.enter_context(closing(inputs))
         total = count_rows(inputs, n)
         if files.output is None:

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import wraps
-from typing import Annotated, Any
+from functools import reduce, wraps
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+if TYPE_CHECKING:
+    from dlmengine.steering import Pack
 
 Command = Callable[..., None]
 
@@ -47,6 +50,13 @@ PackSource = Annotated[
     str | None,
     Option("--pack", help="A pack's file, run folder or hub id. Default: the model's own."),
 ]
+Packs = Annotated[
+    list[str] | None,
+    Option(
+        "--pack",
+        help="A pack's file, run folder or hub id. Repeat for several. Default: the model's own.",
+    ),
+]
 Device = Annotated[
     str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one to use.")
 ]
@@ -83,3 +93,10 @@ LOADING = {
 def with_loading_flags(command: Command) -> Command:
     """Put these flags in the place of the command's `loading`, which is for `Engine.load`."""
     return with_flags(command, "loading", LOADING)
+
+
+def load_packs(sources: list[str] | None) -> "Pack | None":
+    """Every `--pack`, as one."""
+    from dlmengine.steering import Pack
+
+    return reduce(Pack.merge, map(Pack.load, dict.fromkeys(sources))) if sources else None

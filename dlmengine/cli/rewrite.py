@@ -23,7 +23,7 @@ def rewrite(
         list[str] | None,
         Option(metavar="POLE[=STRENGTH]", help="Repeat for several. A row's own steer wins."),
     ] = None,
-    pack: options.PackSource = None,
+    packs: options.Packs = None,
     share: Annotated[float, Option(help="The most that may change, of a text's words.")] = 0.3,
     temperature: Annotated[float, Option(help="0 takes the best-scored words.")] = 0.3,
     seed: Annotated[int | None, Option(help="Default: a fresh one.")] = None,
@@ -48,17 +48,16 @@ def rewrite(
         whole_number("--seed", seed, 0, MAX_SEED)
     if batch_size is not None:
         whole_number("--batch-size", batch_size, 1, MAX_BATCH_SIZE)
-    files = jobs.Files(texts, source, encoding, output, overwrite, column="text")
+    files = jobs.Files(texts, source, encoding, output, overwrite, "text", bool(steer))
 
     from dlmengine.engine import Engine
     from dlmengine.jobs import Inputs, Job, Rank
     from dlmengine.rewriting.rewrite import Rewriter, checked_share, rewrite_options
-    from dlmengine.steering import Pack
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_steer
 
     checked_share(share)
-    strengths, chosen = parse_steer(steer or []), None if pack is None else Pack.load(pack)
+    strengths, chosen = parse_steer(steer or []), options.load_packs(packs)
     if chosen is not None:
         resolve(chosen, strengths, "uniform")
 

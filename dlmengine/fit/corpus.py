@@ -18,7 +18,7 @@ from dlmengine.fit.settings import AttributeSettings, FitSettings
 from dlmengine.io.files import reading
 from dlmengine.io.hub import download
 from dlmengine.io.progress import progress
-from dlmengine.io.tables import folded, read_rows
+from dlmengine.io.tables import folded, location, read_rows
 from dlmengine.judges.models import Judge
 
 HUB = "hf://datasets/"
@@ -81,33 +81,13 @@ def content_hash(source: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def rows(source: str, columns: list[str], encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row, after words that say where it is."""
-    path = locate(source)
-    if path.suffix.lower() != ".parquet":
-        yield from ((f"{source}, line {n}", row) for n, row in read_rows(path, columns, encoding))
-        return
-
-    from pyarrow import parquet
-
-    with reading(source), parquet.ParquetFile(path) as file:
-        found = {folded(name): name for name in file.schema_arrow.names}
-        for column in columns:
-            if folded(column) not in found:
-                raise InputError(f"{source} has no column {column!r}, only {', '.join(found)}.")
-        names = {column: found[folded(column)] for column in columns}
-        parts = file.iter_batches(1024, columns=list(set(names.values())))
-        for n, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
-            yield f"{source}, row {n}", {column: row[name] for column, name in names.items()}
-
-
 def texts_of(
     source: str, columns: list[str], settings: FitSettings
 ) -> Iterator[tuple[str, str, Any]]:
     """Where each row is, its text (the first column) and the value of its last column."""
     empty = kept = 0
-    for where, row in rows(source, columns, settings.encoding):
-        text = row[columns[0]]
+    for number, row in read_rows(locate(source), columns, settings.encoding):
+        where, text = location(source, number), row[columns[0]]
         if isinstance(text, list | dict):
             raise InputError(f"{where}: {columns[0]} must be text, not {text!r:.60}.")
         text = "" if text is None else str(text).strip()

@@ -2,17 +2,21 @@
 
 import csv
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from dlmengine.errors import InputError
-from dlmengine.io.tables import CSV_SUFFIXES, PARQUET_SUFFIX, folded, import_pyarrow
+from dlmengine.io.tables import (
+    CSV_SUFFIXES,
+    OTHER_SUFFIXES,
+    PARQUET_SUFFIX,
+    escape_formula,
+    folded,
+    import_pyarrow,
+)
 
-# JSON Lines under one of these names would not open.
-OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".feather", ".arrow", ".pkl", ".gz", ".zip", ".zst")
 ROWS_AT_ONCE = 4_096
 
 Row = dict[str, Any]
@@ -20,9 +24,6 @@ Column = tuple[str, str | None]  # a row's field, and the key within it if it is
 
 _SPREAD = {"scores": "score_", "meta": ""}  # with each one's prefix
 _LAST = ("scores", "verified", "tries", "repetitive", "duplicate", "error", "meta")
-# Text that already has an apostrophe there gets one more, so that taking one off is always right.
-_FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
-_NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 
 
 def is_table(output: Path) -> bool:
@@ -33,7 +34,7 @@ def check_writable(output: Path) -> None:
     suffix = output.suffix.lower()
     if suffix == PARQUET_SUFFIX:
         import_pyarrow()
-    elif suffix in OTHER_FORMATS and not Path(f"{output}.job.json").exists():
+    elif suffix in OTHER_SUFFIXES and not Path(f"{output}.job.json").exists():
         raise InputError(f"A job cannot write {suffix}. Choose .jsonl, .csv, .tsv or .parquet.")
 
 
@@ -83,10 +84,8 @@ def _as_text(value: Any) -> str:
 
 def _write_csv(path: Path, titles: list[str], delimiter: str, rows: Iterator[list[Any]]) -> None:
     def cell(value: Any) -> Any:
-        if value is None or isinstance(value, int | float):
-            return value
-        text = _as_text(value)
-        return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+        is_bare = value is None or isinstance(value, int | float)
+        return value if is_bare else escape_formula(_as_text(value))
 
     # Excel reads UTF-8 only after a byte-order mark. Where it splits at semicolons, or at
     # spaces, quotes keep a formula from starting in the middle of a text.
