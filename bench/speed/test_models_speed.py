@@ -64,7 +64,7 @@ def test_steered_chat_against_transformers(case, rows):
 
 def test_steering_llada2(case):
     """One of its two blocks is steered, where the whole model has four of twenty."""
-    subject = case.random_model(case.size("llada2", "qwen3-bd3lm"), 2)
+    subject = case.random_model(case.size("llada2", "llada"), 2)
     work = Workload(subject, length=case.size(28, 4), steps=case.size(14, 1))
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
     case.time(f"{subject.label}: one block", step_by_step(methods), rounds=4)
