@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dlmengine.steering import Pack, Steering
     from dlmengine.tasks.requests import Request, Sample
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Engine", "Error", "Pack", "Request", "Sample", "Steering", "load_sae"]
 
 # Imported on first use, so that `--help` answers without torch and `Steering` loads no model code.

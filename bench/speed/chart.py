@@ -1,4 +1,4 @@
-"""Draw the chart of docs/performance.md from the files that `pytest bench --ratios=FILE` saves."""
+"""Draw a chart of the files that `pytest bench --ratios=FILE` saves."""
 
 import argparse
 import statistics
@@ -83,7 +83,7 @@ def draw(paths, out):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratios", type=Path, nargs="+")
-    parser.add_argument("--out", type=Path, default=Path("docs/performance.png"))
+    parser.add_argument("--out", type=Path, default=Path("ratios.png"))
     arguments = parser.parse_args()
     try:
         draw(arguments.ratios, arguments.out)

@@ -4,6 +4,10 @@ python bench/speed/race_llama_cpp.py PROGRAMS FOLDER [--depth 4] [--rounds 3] [-
 
 PROGRAMS holds llama-diffusion-cli and llama-quantize, built for this machine. The weights are
 written to FOLDER once, which needs `pip install gguf` and, at depth 4, 11 GB.
+
+Build them with GGML_NATIVE=ON: some packaged builds have no AVX kernels. Built by GCC 12 on a CPU
+with AMX, llama.cpp dies of an illegal instruction until `_tile_loadconfig` in its amx/mmq.cpp is
+replaced by the `ldtilecfg` instruction itself. The published race has that one change.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""A real peer on real weights: a SAELens SAE in a forward hook on transformers' RoBERTa."""
+"""A real peer on real weights: a SAELens SAE in a forward hook on transformers' RoBERTa.
+
+SAELens may need an older transformers, so install ".[dev,peer]" in an environment of its own.
+"""
 
 from importlib.metadata import version
 
