@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dlmengine.bench.run import describe_machine
-from dlmengine.bench.subject import load_subject
+from dlmengine.bench.setup import load_setup
 from dlmengine.bench.timing import ratio
 from dlmengine.io.files import write_json
 from dlmengine.loading.device import choose_device
@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
 def small_model(family, device, graphs, weights=None):
     model, depth = (family, 1) if family == "roberta" else (str(TINY / family), None)
     options = {"graphs": graphs, "random_weights": True, "depth": depth, "weights": weights}
-    return load_subject(model, None, device, **options)
+    return load_setup(model, None, device, **options)
 
 
 class Case:
@@ -62,12 +62,12 @@ class Case:
     def random_model(self, family, depth=None, device="cpu", graphs=False):
         if self.is_smoke:
             return small_model(family, device, graphs)
-        return load_subject(family, None, device, graphs=graphs, random_weights=True, depth=depth)
+        return load_setup(family, None, device, graphs=graphs, random_weights=True, depth=depth)
 
     def default_model(self, weights=None):
         if self.is_smoke:
             return small_model("roberta", "cpu", False, weights)
-        return load_subject(device="cpu", weights=weights)
+        return load_setup(device="cpu", weights=weights)
 
     def time(self, label, play, rounds, warm_up=True):
         """`play` takes a round's number, and returns each method's seconds in that round."""

@@ -16,9 +16,9 @@ from dlmengine.bench import hooks, run
 from dlmengine.bench.memory import peak_bytes
 from dlmengine.bench.modes import mode_workloads
 from dlmengine.bench.run import verdict
-from dlmengine.bench.subject import load_subject
+from dlmengine.bench.setup import load_setup
 from dlmengine.bench.timing import ratio, turn_order
-from dlmengine.bench.workload import HOOKS, OURS, PUBLISHED, Workload, pass_by_pass
+from dlmengine.bench.workload import HOOKS, OURS, PUBLISHED, Workload, run_interleaved
 from dlmengine.cli import app
 from dlmengine.errors import InputError, NumericError
 
@@ -26,11 +26,11 @@ CPU, STEER = torch.device("cpu"), list(hooks.ATTRIBUTES)
 
 
 @pytest.fixture(scope="module")
-def subject(tiny):
+def setup(tiny):
     """Call with a family. Its pack's attributes overlap, and it steers the last block too."""
 
     def load(family):
-        return replace(load_subject(str(tiny[family]), device="cpu"), pack=random_pack())
+        return replace(load_setup(str(tiny[family]), device="cpu"), pack=random_pack())
 
     return cache(load)
 
@@ -40,8 +40,8 @@ def states(dtype=torch.float32):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_hooks_write_the_tokens_that_the_engine_does(subject, family):
-    own = subject(family)
+def test_hooks_write_the_tokens_that_the_engine_does(setup, family):
+    own = setup(family)
     work = Workload(own, 3, length=8, steps=8)
     samples = own.engine.generate(
         [work.prompt] * 3, steer=own.steer, pack=own.pack, seed=5, length=8, steps=8
@@ -58,7 +58,7 @@ def test_hooks_write_the_tokens_that_the_engine_does(subject, family):
 
 @pytest.mark.parametrize("family", ["mdlm", "llada"])
 def test_hooks_pass_the_check_in_bfloat16(family):
-    work = Workload(load_subject(str(DATA / family), None, "cpu", "bfloat16"), length=8)
+    work = Workload(load_setup(str(DATA / family), None, "cpu", "bfloat16"), length=8)
     for kind in HOOKS:
         (hook,) = work.hooks(kind).values()
         assert {held.dtype for held in vars(hook).values()} == {torch.bfloat16}
@@ -90,8 +90,8 @@ def test_random_features_are_as_stated(density):
 
 @pytest.mark.parametrize("family", ["llada", "dream"])
 @pytest.mark.parametrize("steps", [5, 12, 20])
-def test_published_samplers_follow_our_trajectory(subject, family, steps):
-    work = Workload(subject(family), 2, length=12, steps=steps, temperature=0.0)
+def test_published_samplers_follow_our_trajectory(setup, family, steps):
+    work = Workload(setup(family), 2, length=12, steps=steps, temperature=0.0)
     for theirs, ours in (("published", "unsteered"), ("published-dictionary", "fused")):
         result = work.method(theirs).run()
         assert result.tokens == work.method(ours).run().tokens
@@ -99,10 +99,10 @@ def test_published_samplers_follow_our_trajectory(subject, family, steps):
 
 
 @pytest.mark.parametrize("family", PAPER_MODELS)
-def test_published_samplers_follow_our_law(subject, family):
+def test_published_samplers_follow_our_law(setup, family):
     """A two-sample chi-square on whole samples, which also sees the order of reveals."""
     rows = 4000
-    work = Workload(subject(family), rows, length=2, steps=3)
+    work = Workload(setup(family), rows, length=2, steps=3)
     theirs, ours = (torch.tensor(work.method(n).run().tokens) for n in ("published", "unsteered"))
 
     def excess(a, b):
@@ -115,35 +115,35 @@ def test_published_samplers_follow_our_law(subject, family):
     for columns in ([0], [1], [0, 1]):
         assert excess(theirs[:, columns], ours[:, columns]) < 4
     # The test can tell: a slightly colder sampler fails it.
-    colder = Workload(work.subject, rows, length=2, steps=3, temperature=0.55).method("unsteered")
+    colder = Workload(work.setup, rows, length=2, steps=3, temperature=0.55).method("unsteered")
     assert excess(theirs[:, :1], torch.tensor(colder.run().tokens)[:, :1]) > 4
 
 
-def test_published_mdlm_reuses_its_last_pass(subject):
-    method = Workload(subject("mdlm"), length=4, steps=200).method("published")
+def test_published_mdlm_reuses_its_last_pass(setup):
+    method = Workload(setup("mdlm"), length=4, steps=200).method("published")
     # At most one after each reveal, and the first, and noise removal.
     assert 2 <= method.run().passes <= 6
     assert method.expected_passes == 5
 
 
 def test_random_sedd_reveals_at_a_trained_models_rate():
-    own = load_subject("sedd", device="cpu", random_weights=True, depth=1)
+    own = load_setup("sedd", device="cpu", random_weights=True, depth=1)
     ids = torch.randint(50_257, (1, 24), generator=torch.Generator().manual_seed(0))
     ids[:, ::2] = 50_257
-    for engine in (own.engine, own.plain):
+    for engine in (own.engine, own.unpacked):
         for time in (0.1, 0.5, 1.0):
             logits = engine.logits(ids, sigma=noise_level(torch.tensor(time)))
             assert float(logits[:, ::2, :-1].exp().mean()) == pytest.approx(1, abs=0.1)
 
 
-def test_a_baseline_with_other_weights_is_caught(subject):
-    own = subject("mdlm")
-    if own.plain is own.engine:
+def test_a_baseline_with_other_weights_is_caught(setup):
+    own = setup("mdlm")
+    if own.unpacked is own.engine:
         pytest.skip("nothing is packed on this CPU, so there is one copy of the weights")
-    assert not own.plain.model.head.onednn
-    other = load_subject(str(DATA / "mdlm"), device="cpu", random_weights=True)
+    assert not own.unpacked.model.head.onednn
+    other = load_setup(str(DATA / "mdlm"), device="cpu", random_weights=True)
     with pytest.raises(NumericError, match="other logits"):
-        _ = replace(own, load_plain=other.load_plain).plain
+        _ = replace(own, load_unpacked=other.load_unpacked).unpacked
 
 
 def test_intervals_are_the_sign_tests():
@@ -219,17 +219,17 @@ def test_a_named_mode_is_timed_against_the_default_alone():
     assert table.splitlines()[-1].startswith("Steering adds")
 
 
-def test_only_the_modes_that_a_model_has_are_timed(subject):
-    work = Workload(subject("mdlm"), length=4)
+def test_only_the_modes_that_a_model_has_are_timed(setup):
+    work = Workload(setup("mdlm"), length=4)
     assert mode_workloads(work, ()) == {}
     with pytest.raises(InputError, match="cache belongs to the confidence sampler"):
         mode_workloads(work, ["dual"])
 
 
-def test_runs_in_turn_are_the_runs_alone(subject):
-    work = Workload(subject("llada"), length=8, threshold=0.05)
+def test_runs_in_turn_are_the_runs_alone(setup):
+    work = Workload(setup("llada"), length=8, threshold=0.05)
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
-    for name, result in pass_by_pass(methods, 3).items():
+    for name, result in run_interleaved(methods, 3).items():
         assert replace(result, seconds=0) == replace(methods[name].run(3), seconds=0)
 
 
@@ -277,7 +277,7 @@ def test_bad_input_is_named(tiny, arguments, message):
 def test_a_pack_is_used_unless_the_hooks_cannot_match_it(tmp_path):
     for gate in ("relu", "linear"):
         random_pack(gate=gate).save(tmp_path / gate)
-    own = load_subject(str(DATA / "mdlm"), str(tmp_path / "relu"), "cpu")
+    own = load_setup(str(DATA / "mdlm"), str(tmp_path / "relu"), "cpu")
     assert own.steer == ["positive", "sports", "formal"] and not own.has_random_pack
     with pytest.raises(InputError, match="they use the relu gate"):
-        load_subject(str(DATA / "mdlm"), str(tmp_path / "linear"), "cpu")
+        load_setup(str(DATA / "mdlm"), str(tmp_path / "linear"), "cpu")

@@ -25,7 +25,7 @@ from turns import in_turn
 
 from dlmengine import Engine
 from dlmengine.bench import hooks
-from dlmengine.bench.subject import steered_layers
+from dlmengine.bench.setup import steered_layers
 from dlmengine.bench.timing import ratio
 from dlmengine.tasks.inputs import whole_pass
 

@@ -7,7 +7,6 @@ from turns import step_by_step, whole_runs
 
 from dlmengine.bench.hooks import ATTRIBUTES
 from dlmengine.bench.memory import peak_bytes
-from dlmengine.bench.share import op_share
 from dlmengine.bench.workload import Workload
 
 # Depth, tokens, steps and rounds. A step's cost hardly depends on their number, so runs are short.
@@ -21,7 +20,7 @@ OVERHEAD = {
 
 
 def described(work):
-    return f"{work.subject.label}: {work.batch_size} × {work.sampling.length}, {work.steps} steps"
+    return f"{work.setup.label}: {work.batch_size} × {work.sampling.length}, {work.steps} steps"
 
 
 @pytest.mark.parametrize("family", OVERHEAD)
@@ -32,7 +31,7 @@ def test_steering_overhead(case, family):
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
     case.time(described(work), step_by_step(methods), rounds)
     case.ratio("fused", "unsteered", at_most=1.01)
-    case.figure("op's share", 100 * op_share(work).share, "%")
+    case.figure("op's share", 100 * work.op_time().share, "%")
 
 
 @pytest.mark.parametrize(("family", "goal"), [("mdlm", 3), ("sedd", 2)])
@@ -42,7 +41,7 @@ def test_against_published(case, family, goal):
     work = Workload(case.random_model(family), length=size, steps=size)
     methods = {
         "published": work.method("published"),
-        "unpacked": work.ours([work.subject.steer], engine=work.subject.plain),
+        "unpacked": work.ours([work.setup.steer], engine=work.setup.unpacked),
         "fused": work.method("fused"),
     }
     if family == "mdlm":
@@ -80,8 +79,8 @@ def test_mixed_batch(case):
 
 def test_scaling(case):
     """The whole canvas is shown at every step, so ten times the steps is ten times the work."""
-    subject = case.random_model("roberta")
-    work = partial(Workload, subject, length=case.size(40, 10), block=None, lookahead=None)
+    setup = case.random_model("roberta")
+    work = partial(Workload, setup, length=case.size(40, 10), block=None, lookahead=None)
     steps = case.size(4, 1)
     works = {
         "base": work(1, steps=steps),

@@ -7,7 +7,6 @@ import torch
 from turns import in_turn, random_states, whole_runs
 
 from dlmengine.bench import hooks
-from dlmengine.bench.share import op_share
 from dlmengine.bench.timing import now
 from dlmengine.bench.workload import Workload
 from dlmengine.runtime.capture import Capturer
@@ -76,13 +75,13 @@ def test_gpu_op_against_memory(case, gate, density, goal):
 @pytest.mark.parametrize("family", ["mdlm", "sedd", "llada", "dream"])
 def test_gpu_steering_overhead(case, family, graphs):
     """One sample at the paper's settings (Table 20)."""
-    subject = case.random_model(family, device="cuda", graphs=graphs)
-    work = Workload(subject, **case.size({}, {"length": 8, "steps": 8}))
+    setup = case.random_model(family, device="cuda", graphs=graphs)
+    work = Workload(setup, **case.size({}, {"length": 8, "steps": 8}))
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
-    label = f"{subject.label}: {work.sampling.length} tokens, {work.steps} steps, "
+    label = f"{setup.label}: {work.sampling.length} tokens, {work.steps} steps, "
     case.time(label + ("graphs" if graphs else "eager"), whole_runs(methods), 6 if graphs else 3)
     case.ratio("fused", "unsteered", at_most=1.01)
     goal = 1.5 if family == "mdlm" and graphs else None
     case.figure("fused", case.median("fused"), " s", at_most=goal)
     if not graphs:
-        case.figure("op's share", 100 * op_share(work).share, "%")
+        case.figure("op's share", 100 * work.op_time().share, "%")

@@ -108,5 +108,5 @@ def test_step_against_limits(case, limits, rows, length):
     second_step(lambda: handles.extend(m.register_forward_hook(count) for m in linears))
     for handle in handles:
         handle.remove()
-    label = f"{work.subject.label}: {rows} × {length}"
+    label = f"{work.setup.label}: {rows} × {length}"
     against_limits(case, limits, label, lambda number: second_step(), **counts)

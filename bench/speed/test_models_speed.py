@@ -12,8 +12,7 @@ from turns import in_turn, random_states, step_by_step
 from dlmengine.backbones.families import parsed
 from dlmengine.backbones.llada2 import Mixture
 from dlmengine.backbones.weights import Weights
-from dlmengine.bench.share import op_share
-from dlmengine.bench.subject import load_subject
+from dlmengine.bench.setup import load_setup
 from dlmengine.bench.workload import Workload
 from dlmengine.loading.recipe import load_recipe
 
@@ -34,13 +33,13 @@ def timed(function):
 @pytest.mark.parametrize("rows", [1, 16])
 def test_steered_chat_against_transformers(case, rows):
     """Both write greedily, from text to text, in float32. Only ours is steered."""
-    subject, chats, length = load_subject(MODEL, device="cpu"), CHATS[:rows], case.size(64, 2)
+    setup, chats, length = load_setup(MODEL, device="cpu"), CHATS[:rows], case.size(64, 2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
 
     def ours(number):
         options = {"length": length, "temperature": 0, "ban_eos": True}
-        samples = subject.engine.generate(chats, steer=subject.steer, pack=subject.pack, **options)
+        samples = setup.engine.generate(chats, steer=setup.steer, pack=setup.pack, **options)
         assert [sample.passes for sample in samples] == [length] * rows
 
     @torch.inference_mode()
@@ -64,12 +63,12 @@ def test_steered_chat_against_transformers(case, rows):
 
 def test_steering_llada2(case):
     """One of its two blocks is steered, where the whole model has four of twenty."""
-    subject = case.random_model(case.size("llada2", "llada"), 2)
-    work = Workload(subject, length=case.size(28, 4), steps=case.size(14, 1))
+    setup = case.random_model(case.size("llada2", "llada"), 2)
+    work = Workload(setup, length=case.size(28, 4), steps=case.size(14, 1))
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
-    case.time(f"{subject.label}: one block", step_by_step(methods), rounds=4)
+    case.time(f"{setup.label}: one block", step_by_step(methods), rounds=4)
     case.ratio("fused", "unsteered", at_most=1.01)
-    case.figure("op's share", 100 * op_share(work).share, "%")
+    case.figure("op's share", 100 * work.op_time().share, "%")
 
 
 class Theirs(Weights):

@@ -10,7 +10,7 @@ import torch
 from turns import whole_runs
 
 from dlmengine.bench.hooks import check_edit, hooked
-from dlmengine.bench.subject import load_subject
+from dlmengine.bench.setup import load_setup
 from dlmengine.bench.workload import Method, Workload
 
 sae_lens = pytest.importorskip("sae_lens", reason='needs the peer extra: pip install ".[peer]"')
@@ -69,30 +69,30 @@ def peer():
     """Its edit equals the op's, and without noise it writes the engine's very tokens."""
     from transformers import RobertaForMaskedLM
 
-    subject = load_subject(device="cpu")
-    identity = subject.engine.identity
+    setup = load_setup(device="cpu")
+    identity = setup.engine.identity
     model = RobertaForMaskedLM.from_pretrained(identity.id, revision=identity.revision).eval()
-    greedy = Workload(subject, length=12, temperature=0.0)
+    greedy = Workload(setup, length=12, temperature=0.0)
     edits = {layer: sae_lens_edit(hook) for layer, hook in greedy.hooks("dictionary").items()}
     with torch.no_grad():
         for layer, edit in edits.items():
             x = greedy.states[layer]
-            check_edit("SAELens", edit, subject.pack, subject.steer, layer, x, torch.float32)
+            check_edit("SAELens", edit, setup.pack, setup.steer, layer, x, torch.float32)
     ours = greedy.method("fused").run().tokens
     assert peer_method(greedy, model, edits).run().tokens == ours
     assert greedy.method("unsteered").run().tokens != ours
-    return subject, model, edits
+    return setup, model, edits
 
 
 @pytest.mark.parametrize(("batch_size", "rounds"), [(1, 6), (16, 2)])
 def test_against_saelens(case, peer, batch_size, rounds):
-    subject, model, edits = peer
-    work = Workload(subject, batch_size, **case.size({}, {"length": 2}))
+    setup, model, edits = peer
+    work = Workload(setup, batch_size, **case.size({}, {"length": 2}))
     methods = {"fused": work.method("fused"), "SAELens": peer_method(work, model, edits)}
     if batch_size == 1:
         methods["transformers unsteered"] = peer_method(work, model, {})
-    features = "random features" if subject.has_random_pack else "its pack"
-    label = f"{subject.label} with {features}: {batch_size} × {work.sampling.length}"
+    features = "random features" if setup.has_random_pack else "its pack"
+    label = f"{setup.label} with {features}: {batch_size} × {work.sampling.length}"
     # Ours prepares kernels for each new canvas length. The peer is warm after a few steps.
     methods["fused"].run()
     methods["SAELens"].estimate()

@@ -9,7 +9,6 @@ import pytest
 import torch
 from turns import edits_in_turn, random_states, step_by_step, whole_runs
 
-from dlmengine.bench.share import op_share
 from dlmengine.bench.workload import Workload
 from dlmengine.layers.linear import Linear
 from dlmengine.layers.packed import GROUP, Arena, Packed
@@ -66,4 +65,4 @@ def test_steering_in_int8(case):
     methods = {name: work.method(name) for name in ("unsteered", "fused")}
     case.time("the default model, batch 1", step_by_step(methods), rounds=24)
     case.ratio("fused", "unsteered", at_most=1.02)
-    case.figure("op's share", 100 * op_share(work).share, "%")
+    case.figure("op's share", 100 * work.op_time().share, "%")

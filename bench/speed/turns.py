@@ -6,7 +6,7 @@ import time
 import torch
 
 from dlmengine.bench.timing import turn_order
-from dlmengine.bench.workload import SEED, pass_by_pass
+from dlmengine.bench.workload import SEED, run_interleaved
 
 SECONDS_A_TURN = 0.02
 MOST_CALLS = 200
@@ -26,7 +26,7 @@ def whole_runs(methods):
 
 def step_by_step(methods):
     return lambda number: {
-        name: result.seconds for name, result in pass_by_pass(methods, SEED + number).items()
+        name: result.seconds for name, result in run_interleaved(methods, SEED + number).items()
     }
 
 

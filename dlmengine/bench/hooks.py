@@ -58,17 +58,17 @@ def random_pack(
 
 def shifts(pack: Pack, steer: Steer, layer: int) -> Tensor:
     """s [K] under the uniform schedule."""
-    own = SteeredLayer(pack, layer)
-    return _alpha(pack, steer)[0, 0, own.index] @ own.delta
+    steered = SteeredLayer(pack, layer)
+    return _alpha(pack, steer)[0, 0, steered.index] @ steered.delta
 
 
 def op_edit(pack: Pack, steer: Steer, layer: int, device: torch.device, rows: int = 1) -> Edit:
     """The fused op on a batch of `rows`, called as the engine's forward pass calls it."""
-    own, alpha = SteeredLayer(pack, layer).to(device), _alpha(pack, steer).to(device)
+    steered, alpha = SteeredLayer(pack, layer).to(device), _alpha(pack, steer).to(device)
     zeros = torch.zeros(rows, dtype=torch.int64, device=device)
 
     def edit(x: Tensor) -> Tensor:
-        own.edit(x, alpha, zeros, zeros, None)
+        steered.edit(x, alpha, zeros, zeros, None)
         return x
 
     return edit
@@ -110,16 +110,16 @@ class DictionaryHook(Hook):
         dtype: torch.dtype,
         features: int,
     ) -> None:
-        own, generator = pack.layers[layer], torch.Generator(device).manual_seed(layer + 1)
-        features = max(features, len(own.features))
-        ids = torch.randperm(features, generator=generator, device=device)[: len(own.features)]
+        steered, generator = pack.layers[layer], torch.Generator(device).manual_seed(layer + 1)
+        features = max(features, len(steered.features))
+        ids = torch.randperm(features, generator=generator, device=device)[: len(steered.features)]
 
         def among(others: Tensor, selected: Tensor) -> Tensor:
             return others.index_copy_(0, ids, selected.to(device)).to(dtype)
 
-        self.w_enc = among(random_rows(features, pack.width, generator), own.w_enc)
-        self.w_dec = among(random_rows(features, pack.width, generator), own.w_dec)
-        self.b_enc = among(torch.zeros(features, device=device), own.b_enc)
+        self.w_enc = among(random_rows(features, pack.width, generator), steered.w_enc)
+        self.w_dec = among(random_rows(features, pack.width, generator), steered.w_dec)
+        self.b_enc = among(torch.zeros(features, device=device), steered.b_enc)
         self.shift = among(torch.zeros(features, device=device), shifts(pack, steer, layer))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -137,21 +137,21 @@ class ColumnsHook(Hook):
     def __init__(
         self, pack: Pack, steer: Steer, layer: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        own, shift = pack.layers[layer], shifts(pack, steer, layer)
+        steered, shift = pack.layers[layer], shifts(pack, steer, layer)
         lowered = shift < 0
 
         def with_fold(values: Tensor, last: Tensor) -> Tensor:
             return torch.cat([values[lowered], last[None]]).to(device, dtype)
 
-        self.w_negated = with_fold(-own.w_enc, torch.zeros(pack.width))
-        self.b_negated = with_fold(-own.b_enc, torch.zeros(()))
-        self.w_dec = with_fold(own.w_dec, shift.relu() @ own.w_dec)
-        self.least = with_fold(shift, torch.ones(()))
-        self.most = with_fold(torch.zeros_like(shift), torch.ones(()))
+        self.w_negated = with_fold(-steered.w_enc, torch.zeros(pack.width))
+        self.b_negated = with_fold(-steered.b_enc, torch.zeros(()))
+        self.w_dec = with_fold(steered.w_dec, shift.relu() @ steered.w_dec)
+        self.low = with_fold(shift, torch.ones(()))
+        self.high = with_fold(torch.zeros_like(shift), torch.ones(()))
 
     def __call__(self, x: Tensor) -> Tensor:
         negated = F.linear(x.flatten(0, 1).to(self.w_dec.dtype), self.w_negated, self.b_negated)
-        return _add_product(x, negated.clamp_(self.least, self.most), self.w_dec)
+        return _add_product(x, negated.clamp_(self.low, self.high), self.w_dec)
 
 
 class VectorHook(Hook):

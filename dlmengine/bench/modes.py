@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dlmengine.bench.timing import ratio, turn_order
-from dlmengine.bench.workload import Method, Result, Workload, pass_by_pass
+from dlmengine.bench.workload import Method, Result, Workload, run_interleaved
 from dlmengine.errors import InputError
 
 MODES: dict[str, dict[str, Any]] = {
@@ -15,8 +15,6 @@ MODES: dict[str, dict[str, Any]] = {
     "threshold": {"threshold": 0.9},  # Fast-dLLM's
     "fast": {"fast": True},
 }
-
-Pair = Mapping[str, Method]  # unsteered and fused
 
 
 def mode_workloads(base: Workload, named: Sequence[str]) -> dict[str, Workload]:
@@ -29,7 +27,7 @@ def mode_workloads(base: Workload, named: Sequence[str]) -> dict[str, Workload]:
         keywords = blocks | MODES[name] | base.keywords
         keywords["early_stop"] = base.sampling.early_stop
         try:
-            workload = Workload(base.subject, base.batch_size, **keywords)
+            workload = Workload(base.setup, base.batch_size, **keywords)
         except InputError:
             if named:
                 raise
@@ -40,20 +38,20 @@ def mode_workloads(base: Workload, named: Sequence[str]) -> dict[str, Workload]:
     return found if named or len(found) > 1 else {}
 
 
-def pair_of(workload: Workload) -> Pair:
+def unsteered_and_fused(workload: Workload) -> dict[str, Method]:
     return {name: workload.method(name) for name in ("unsteered", "fused")}
 
 
 def compare_modes(
     workloads: Mapping[str, Workload], seeds: Sequence[int], advance: Callable[[int], None]
 ) -> dict[str, dict[str, Any]]:
-    pairs = {name: pair_of(workload) for name, workload in workloads.items()}
+    pairs = {name: unsteered_and_fused(workload) for name, workload in workloads.items()}
     results: dict[str, list[dict[str, Result]]] = {name: [] for name in pairs}
     for pair in pairs.values():
-        pass_by_pass(pair, seeds[0], advance)  # a warm-up, in which any graphs are captured
+        run_interleaved(pair, seeds[0], advance)  # a warm-up, in which any graphs are captured
     for number, seed in enumerate(seeds):
         for name in turn_order(pairs, number):
-            results[name].append(pass_by_pass(pairs[name], seed, advance))
+            results[name].append(run_interleaved(pairs[name], seed, advance))
     return {
         name: _summary(own, results["default"])
         | {"sampling": workloads[name].sampling.model_dump(mode="json")}
@@ -67,7 +65,7 @@ def _summary(
     steered = [each["fused"] for each in own]
     seconds = [result.seconds for result in steered]
 
-    def a_pass(name: str) -> list[float]:
+    def per_pass(name: str) -> list[float]:
         # Under a threshold, steering changes the number of passes too.
         return [each[name].seconds / each[name].passes for each in own]
 
@@ -75,6 +73,6 @@ def _summary(
         "tokens_per_second": sum(map(len, steered[0].tokens)) / statistics.median(seconds),
         "speed_up": ratio([each["fused"].seconds for each in default], seconds)._asdict(),
         "forward_passes": statistics.median(result.passes for result in steered),
-        "steered_pass": ratio(a_pass("fused"), a_pass("unsteered"))._asdict(),
+        "steered_pass": ratio(per_pass("fused"), per_pass("unsteered"))._asdict(),
         "seconds": seconds,
     }

@@ -14,9 +14,8 @@ import torch
 import dlmengine
 from dlmengine.bench import published
 from dlmengine.bench.memory import peak_bytes
-from dlmengine.bench.modes import MODES, compare_modes, mode_workloads, pair_of
-from dlmengine.bench.share import op_share
-from dlmengine.bench.subject import load_subject
+from dlmengine.bench.modes import MODES, compare_modes, mode_workloads, unsteered_and_fused
+from dlmengine.bench.setup import load_setup
 from dlmengine.bench.timing import ratio, turn_order
 from dlmengine.bench.workload import OURS, PUBLISHED, SEED, Method, Result, Workload
 from dlmengine.errors import unknown
@@ -29,7 +28,7 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 MAX_ROUNDS = 1_000
 # Unless told, take the paper's 20 rounds, or as many as fit in these seconds, but at least 3.
-PAPER_ROUNDS, LEAST_ROUNDS, SECONDS = 20, 3, 90
+PAPER_ROUNDS, MIN_ROUNDS, SECONDS = 20, 3, 90
 LONG_SECONDS = 900
 
 
@@ -42,16 +41,13 @@ def bench(
     modes: Sequence[str] = (),
     **loading: Any,
 ) -> dict[str, Any]:
-    """Return the report that `--json` prints. `loading` is for `load_subject`.
+    """Return the report that `--json` prints. `loading` is for `load_setup`.
 
     If any methods or modes are named, only those are timed.
     """
-    for name in modes:
-        if name not in MODES:
-            raise unknown("mode", name, MODES)
-    for name in methods:
-        if name not in OURS + PUBLISHED:
-            raise unknown("method", name, OURS + PUBLISHED)
+    for kind, names, known in (("mode", modes, MODES), ("method", methods, OURS + PUBLISHED)):
+        if wrong := [name for name in names if name not in known]:
+            raise unknown(kind, wrong[0], known)
     whole_number("batch size", batch_size, 1, MAX_BATCH_SIZE)
     sampling: dict[str, Any] = {
         name: whole_number(name, value, 1, most)
@@ -61,19 +57,22 @@ def bench(
     if rounds is not None:
         whole_number("rounds", rounds, 1, MAX_ROUNDS)
 
-    subject = load_subject(**loading)
-    workload = Workload(subject, batch_size, **sampling)
-    has_published = subject.engine.model.spec.family in published.SAMPLERS
+    setup = load_setup(**loading)
+    workload = Workload(setup, batch_size, **sampling)
+    has_published = setup.engine.model.spec.family in published.SAMPLERS
     wanted = methods if methods or modes else OURS + (PUBLISHED if has_published else ())
     by_mode = {} if methods and not modes else mode_workloads(workload, modes)
     logger.info("Checking the baselines, and timing a few steps of each method")
     chosen = {name: workload.method(name) for name in OURS + PUBLISHED if name in wanted}
-    timed = [*chosen.values(), *(m for mode in by_mode.values() for m in pair_of(mode).values())]
-    rounds = _announce(timed, rounds)
+    timed = [
+        *chosen.values(),
+        *(m for mode in by_mode.values() for m in unsteered_and_fused(mode).values()),
+    ]
+    rounds = _choose_rounds(timed, rounds)
     seeds = [SEED + number for number in range(rounds)]
     total = sum(method.expected_passes for method in timed) * (rounds + 1)
     with progress("Timing", total, "forward passes") as advance:
-        peaks, results = _take_turns(chosen, seeds, advance)
+        peaks, results = _time_methods(chosen, seeds, advance)
         compared = compare_modes(by_mode, seeds, advance)
 
     report = {
@@ -95,7 +94,7 @@ def bench(
             | {"peak_bytes": peaks[name], "steering_bytes": method.steering_bytes}
             for name, method in chosen.items()
         },
-        "op": op_share(workload)._asdict() if "fused" in chosen else None,
+        "op": workload.op_time()._asdict() if "fused" in chosen else None,
         "modes": compared,
     }
     return report | {"verdict": verdict(report)}
@@ -124,12 +123,12 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 
 def describe_workload(workload: Workload) -> dict[str, Any]:
-    subject, engine = workload.subject, workload.engine
+    setup, engine = workload.setup, workload.engine
     spec = engine.model.spec
-    steered = workload.prepare(engine, [subject.steer], SEED)[1][0]
+    steered = workload.prepare(engine, [setup.steer], SEED)[1][0]
     return {
         "model": {
-            "label": subject.label,
+            "label": setup.label,
             "revision": engine.identity.revision,
             "width": spec.width,
             "depth": spec.depth,
@@ -138,19 +137,19 @@ def describe_workload(workload: Workload) -> dict[str, Any]:
         "prompt": workload.prompt,
         "sampling": workload.sampling.model_dump(mode="json") | {"steps": workload.steps},
         "steering": {
-            "random_features": subject.has_random_pack,
+            "random_features": setup.has_random_pack,
             "steer": {spec.pole: spec.strength for spec in steered.specs},
-            "selected": {str(n): len(own.features) for n, own in subject.pack.layers.items()},
+            "selected": {str(n): len(own.features) for n, own in setup.pack.layers.items()},
             "dictionary": workload.features,
             "density": workload.density(),
         },
     }
 
 
-def _announce(methods: Sequence[Method], rounds: int | None) -> int:
-    """Settle the number of rounds, and say how long they will take."""
+def _choose_rounds(methods: Sequence[Method], rounds: int | None) -> int:
+    """Choose the number of rounds, and say how long they will take."""
     each = sum(method.estimate() for method in methods)
-    rounds = rounds or min(max(int(SECONDS / each), LEAST_ROUNDS), PAPER_ROUNDS)
+    rounds = rounds or min(max(int(SECONDS / each), MIN_ROUNDS), PAPER_ROUNDS)
     total = each * (rounds + 1)
     hint = " To shorten it, use --length, --steps, --rounds, --method or --mode."
     logger.info(
@@ -162,7 +161,7 @@ def _announce(methods: Sequence[Method], rounds: int | None) -> int:
     return rounds
 
 
-def _take_turns(
+def _time_methods(
     methods: Mapping[str, Method], seeds: Sequence[int], advance: Callable[[int], None]
 ) -> tuple[dict[str, int], dict[str, list[Result]]]:
     """Memory is measured during the warm-up, where counting it slows nothing that is timed."""

@@ -1,4 +1,4 @@
-"""Methods that take turns, and ratios of their times with an interval."""
+"""Clocks, the order of methods in a round, and ratios of their times with an interval."""
 
 import math
 import statistics

@@ -1,10 +1,12 @@
 """One batch to generate, and each method's way of generating it."""
 
+import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +22,11 @@ from dlmengine.bench.hooks import (
     hooked,
     shifts,
 )
-from dlmengine.bench.subject import Subject
+from dlmengine.bench.setup import Setup
 from dlmengine.bench.timing import now, turn_order
 from dlmengine.engine import Engine
 from dlmengine.errors import InputError
+from dlmengine.layers.passes import Tokens
 from dlmengine.loading.device import free_memory
 from dlmengine.runtime import Row
 from dlmengine.runtime.scheduler import Taps
@@ -45,6 +48,12 @@ class Result:
     seconds: float
     passes: int
     tokens: list[list[int]]
+
+
+class OpTime(NamedTuple):
+    op_seconds: float  # for one step, at all steered layers
+    step_seconds: float
+    share: float
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ class Method:
         return (marks[-1] - marks[0]) / (len(marks) - 1) * self.expected_passes
 
 
-def pass_by_pass(
+def run_interleaved(
     methods: Mapping[str, Method], seed: int, each_pass: Callable[[int], None] = lambda count: None
 ) -> dict[str, Result]:
     """The runs advance together, a forward pass each, which resolves differences under 1%.
@@ -106,15 +115,15 @@ class Workload:
 
     def __init__(
         self,
-        subject: Subject,
+        setup: Setup,
         batch_size: int = 1,
         prompt: list[int] | None = None,
         **sampling: Any,
     ) -> None:
-        if subject.engine.model.spec.block is not None:
+        if setup.engine.model.spec.block is not None:
             sampling = {"ban_eos": True} | sampling  # or it might stop, and write fewer tokens
-        self.subject, self.batch_size, self.keywords = subject, batch_size, sampling
-        self.engine, self.device = subject.engine, subject.engine.device
+        self.setup, self.batch_size, self.keywords = setup, batch_size, sampling
+        self.engine, self.device = setup.engine, setup.engine.device
         self.features: int = self.engine.recipe.fit["features"]
         text = self.engine.recipe.sweep["prompts"][0]
         # Without a tokenizer, one arbitrary id stands for each word.
@@ -128,7 +137,7 @@ class Workload:
     def prepare(
         self, engine: Engine, steers: Sequence[Steer] | None, seed: int
     ) -> tuple[Options, list[Task]]:
-        options = engine.options(None, "uniform", seed, self.subject.pack, self.keywords)
+        options = engine.options(None, "uniform", seed, self.setup.pack, self.keywords)
         each = steers or [None] * self.batch_size
         return options, [
             make_task(options, Request(self.prompt, steer), i) for i, steer in enumerate(each)
@@ -137,7 +146,7 @@ class Workload:
     def method(self, name: str) -> Method:
         """One of OURS or PUBLISHED."""
         if name == "fused":
-            return self.ours([self.subject.steer] * self.batch_size)
+            return self.ours([self.setup.steer] * self.batch_size)
         kind = name.removeprefix("published").removeprefix("-")
         hooks = self.hooks(kind) if kind in HOOKS else {}
         return self.published(hooks) if name in PUBLISHED else self.ours(hooks=hooks)
@@ -153,10 +162,10 @@ class Workload:
 
         def start(seed: int) -> Run:
             options, tasks = self.prepare(used, steers, seed)
-            rows, room = list(map(Row, tasks)), used.runner.limits_for(tasks, len(tasks))
+            rows, limits = list(map(Row, tasks)), used.runner.limits_for(tasks, len(tasks))
             with hooked(used.model.blocks, edits):
                 # A graph would be shared with the unsteered run, so hooks run eagerly.
-                for _ in used.runner.run(options.pack, rows, room, Taps() if edits else None):
+                for _ in used.runner.run(options.pack, rows, limits, Taps() if edits else None):
                     yield
             for row in rows:
                 row.check()
@@ -164,15 +173,15 @@ class Workload:
 
         held = sum(hook.bytes for hook in edits.values())
         if steers:
-            layers = self.subject.pack.layers.values()
-            held += sum(own.w_enc.nbytes + own.b_enc.nbytes + own.w_dec.nbytes for own in layers)
+            layers = self.setup.pack.layers.values()
+            held += sum(t.nbytes for each in layers for t in (each.w_enc, each.b_enc, each.w_dec))
         return Method(start, self.device, self.policy.expected_passes, held)
 
     def published(self, hooks: Mapping[int, Hook]) -> Method:
         spec = self.engine.model.spec
         sampler = torch.inference_mode()(published.sampler_for(spec.family, self.sampling))
         canvas = torch.tensor([task.ids for task in self.tasks], device=self.device)
-        model, generated = self.subject.plain.model, canvas == spec.mask_id
+        model, generated = self.setup.unpacked.model, canvas == spec.mask_id
         # Logits, weights and noise; LLaDA's are float64, and two steps' overlap.
         needed = canvas.numel() * spec.vocabulary * (32 if spec.family == "llada" else 12)
         if needed > free_memory(self.device):
@@ -194,7 +203,7 @@ class Workload:
     def hooks(self, kind: str) -> dict[int, Hook]:
         """One for each steered layer, checked against the op on this model's own states."""
         if kind not in self._hooks:
-            pack, steer, dtype = self.subject.pack, self.subject.steer, self.engine.dtype
+            pack, steer, dtype = self.setup.pack, self.setup.steer, self.engine.dtype
             makers: dict[str, Callable[..., Hook]] = {
                 "dictionary": partial(DictionaryHook, features=self.features),
                 "columns": ColumnsHook,
@@ -217,13 +226,40 @@ class Workload:
         ids, hidden = torch.from_numpy(row.policy.canvas), torch.tensor(row.policy.generated)
         hidden[task.given + 1 :: 2] = False
         noised = engine.model.spec.noised(ids, hidden, torch.Generator().manual_seed(SEED))
-        return self.engine.states(noised[None], list(self.subject.pack.layers))
+        return self.engine.states(noised[None], list(self.setup.pack.layers))
+
+    def op_time(self, max_steps: int = 64) -> OpTime:
+        """Time each call of the op, with its Python wrapper, inside an eager run.
+
+        The difference between a steered and an unsteered run is smaller than the noise in either.
+        """
+        runner, device, is_cpu = self.engine.runner, self.device, self.device.type == "cpu"
+        options, tasks = self.prepare(self.engine, [self.setup.steer] * self.batch_size, SEED)
+        marks: list[Any] = []
+
+        def clock(x: Tensor, layer: int, tokens: Tokens) -> None:
+            if layer not in self.setup.pack.layers:
+                return
+            if is_cpu:
+                marks.append(time.perf_counter())
+            else:  # an event, since waiting for the device at each call would stall it
+                event = torch.cuda.Event(enable_timing=True)
+                marks.append(torch.cuda.current_stream(device).record_event(event))
+
+        limits, taps = runner.limits_for(tasks, len(tasks)), Taps([clock], [clock])
+        passes = runner.run(options.pack, list(map(Row, tasks)), limits, taps)
+        started = now(device)
+        steps = sum(1 for _ in islice(passes, max_steps))
+        whole = now(device) - started
+        spans = zip(marks[::2], marks[1::2], strict=True)
+        op = sum(b - a if is_cpu else a.elapsed_time(b) / 1000 for a, b in spans)
+        return OpTime(op / steps, whole / steps, op / whole)
 
     def density(self) -> float:
         """The share of the lowered features' activations above zero. The op skips the others."""
-        pack, active = self.subject.pack, []
-        for layer, own in pack.layers.items():
-            h = F.linear(self.states[layer].float().cpu(), own.w_enc, own.b_enc)
-            active.append((h[..., shifts(pack, self.subject.steer, layer) < 0] > 0).flatten())
+        pack, active = self.setup.pack, []
+        for layer, rows in pack.layers.items():
+            h = F.linear(self.states[layer].float().cpu(), rows.w_enc, rows.b_enc)
+            active.append((h[..., shifts(pack, self.setup.steer, layer) < 0] > 0).flatten())
         every = torch.cat(active)
         return int(every.sum()) / max(len(every), 1)

@@ -1,4 +1,4 @@
-"""The model under test: real or random weights, a pack, and a twin that keeps to `F.linear`."""
+"""The model under test: real or random weights, a pack, and an unpacked copy for baselines."""
 
 import copy
 import math
@@ -28,12 +28,12 @@ DEPTH_KEYS = ("num_hidden_layers", "n_layers", "n_blocks")
 
 
 @dataclass(frozen=True)
-class Subject:
+class Setup:
     engine: Engine
     pack: Pack
     label: str  # says so if the weights are random or the model is cut down
     has_random_pack: bool
-    load_plain: Callable[[], Backbone]
+    load_unpacked: Callable[[], Backbone]
 
     @property
     def steer(self) -> list[str]:
@@ -41,20 +41,20 @@ class Subject:
         return [attribute.poles[0].name for attribute in self.pack.attributes.values()][:3]
 
     @cached_property
-    def plain(self) -> Engine:
-        """The same weights, not packed. If rounded, or without oneDNN, there is one copy."""
+    def unpacked(self) -> Engine:
+        """The same weights on `F.linear`. If quantised, or without oneDNN, there is one copy."""
         engine = self.engine
         is_onednn = onednn_serves(torch.empty(0, device=engine.device, dtype=engine.dtype))
         if not is_onednn or "weights" in engine.loading:
             return engine
-        plain = Engine(self.load_plain(), engine.identity, engine.tokenizer)
-        ours, theirs = (e.logits(half_masked(engine.model)).float() for e in (engine, plain))
-        if not (ours - theirs).norm() <= max(1e-4, 8 * torch.finfo(plain.dtype).eps) * ours.norm():
+        other = Engine(self.load_unpacked(), engine.identity, engine.tokenizer)
+        ours, theirs = (e.logits(half_masked(engine.model)).float() for e in (engine, other))
+        if not (ours - theirs).norm() <= max(1e-4, 8 * torch.finfo(other.dtype).eps) * ours.norm():
             raise NumericError("The baseline's copy of the model gives other logits than ours.")
-        return plain
+        return other
 
 
-def load_subject(
+def load_setup(
     model: str | None = None,
     pack: str | None = None,
     device: str | None = None,
@@ -65,7 +65,7 @@ def load_subject(
     random_weights: bool = False,
     depth: int | None = None,
     **options: Any,
-) -> Subject:
+) -> Setup:
     """`options` are any others of `Engine.load`."""
     if depth is not None and not random_weights:
         raise InputError("A reduced depth needs --random-weights.")
@@ -75,18 +75,18 @@ def load_subject(
     precision = choose_dtype(dtype, place)
     if graphs and place.type != "cuda":
         raise InputError(f"CUDA graphs need a CUDA device, not {place}.")
-    given = None if pack is None else _comparable(Pack.load(pack))
-    told = options.get("recipe"), options.get("mask_id")
+    given = None if pack is None else _checked_for_hooks(Pack.load(pack))
+    overrides = options.get("recipe"), options.get("mask_id")
 
     if random_weights:
-        config, label = _shape_of(model, depth, *told)
+        config, label = _random_config(model, depth, *overrides)
         engine = random_engine(config, place, precision, graphs, options.get("weights"))
         engine.pack = engine.checked_pack(given and given.for_any_model())
         offset = log_mean_score(engine) if engine.model.spec.family == "sedd" else 0
-        _lower_logits(engine.model, offset)
+        _shift_logits(engine.model, offset)
 
-        def load_plain() -> Backbone:
-            return _lower_logits(random_backbone(config, place, precision, tuned=False), offset)
+        def load_unpacked() -> Backbone:
+            return _shift_logits(random_backbone(config, place, precision, tuned=False), offset)
 
     else:
         engine = Engine.load(
@@ -94,13 +94,13 @@ def load_subject(
         )
         label = engine.identity.id
 
-        def load_plain() -> Backbone:
-            checkpoint = open_checkpoint(model, engine.identity.revision, *told)[0]
+        def load_unpacked() -> Backbone:
+            checkpoint = open_checkpoint(model, engine.identity.revision, *overrides)[0]
             return load_backbone(checkpoint, place, precision, tuned=False)[0]
 
     spec = engine.model.spec
     chosen = engine.pack or random_pack(spec.width, steered_layers(engine.recipe, spec.depth))
-    return Subject(engine, _comparable(chosen), label, engine.pack is None, load_plain)
+    return Setup(engine, _checked_for_hooks(chosen), label, engine.pack is None, load_unpacked)
 
 
 def steered_layers(recipe: Recipe, depth: int) -> list[int]:
@@ -128,14 +128,14 @@ def log_mean_score(engine: Engine) -> float:
     return float(logits.logsumexp(0)) - math.log(len(logits))
 
 
-def _lower_logits(model: Backbone, offset: float) -> Backbone:
+def _shift_logits(model: Backbone, offset: float) -> Backbone:
     if offset:
         assert isinstance(model.head, Linear) and model.head.bias is not None
         model.head.bias.sub_(offset)
     return model
 
 
-def _comparable(pack: Pack) -> Pack:
+def _checked_for_hooks(pack: Pack) -> Pack:
     if pack.gate != "relu" or any(layer.normalization != "none" for layer in pack.layers.values()):
         raise InputError(
             f"The hooks cannot match {pack.name}: they use the relu gate on states as they are. "
@@ -144,12 +144,12 @@ def _comparable(pack: Pack) -> Pack:
     return pack
 
 
-def _shape_of(
+def _random_config(
     model: str | None, depth: int | None, recipe: str | None, mask_id: int | None
 ) -> tuple[dict[str, Any], str]:
     """The config for random weights, and its label."""
     source = str(locate(model))
-    recipes = {load_recipe(name).model: load_recipe(name) for name in recipe_names()}
+    recipes = {each.model: each for each in map(load_recipe, recipe_names())}
     if Path(source).expanduser().is_dir():
         checkpoint = open_checkpoint(source, None, recipe, mask_id)[0]
         name, config = checkpoint.id, checkpoint.config
