@@ -15,6 +15,8 @@ from dlmengine.bench.workload import Method, Workload
 
 sae_lens = pytest.importorskip("sae_lens", reason='needs the peer extra: pip install ".[peer]"')
 
+UNGUARDED = {"ban": None, "no_repeat": None}  # as the peer's sampler is
+
 
 def sae_lens_edit(dictionary):
     """The same dictionary as a SAELens SAE. Decoding the change alone saves a second decode."""
@@ -72,7 +74,7 @@ def peer():
     setup = load_setup(device="cpu")
     identity = setup.engine.identity
     model = RobertaForMaskedLM.from_pretrained(identity.id, revision=identity.revision).eval()
-    greedy = Workload(setup, length=12, temperature=0.0)
+    greedy = Workload(setup, length=12, temperature=0.0, **UNGUARDED)
     edits = {layer: sae_lens_edit(hook) for layer, hook in greedy.hooks("dictionary").items()}
     with torch.no_grad():
         for layer, edit in edits.items():
@@ -87,7 +89,7 @@ def peer():
 @pytest.mark.parametrize(("batch_size", "rounds"), [(1, 6), (16, 2)])
 def test_against_saelens(case, peer, batch_size, rounds):
     setup, model, edits = peer
-    work = Workload(setup, batch_size, **case.size({}, {"length": 2}))
+    work = Workload(setup, batch_size, **UNGUARDED, **case.size({}, {"length": 2}))
     methods = {"fused": work.method("fused"), "SAELens": peer_method(work, model, edits)}
     if batch_size == 1:
         methods["transformers unsteered"] = peer_method(work, model, {})
