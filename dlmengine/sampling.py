@@ -7,16 +7,26 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Annotated, Any, Literal, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
 from dlmengine.errors import InputError, unknown, validate
-from dlmengine.limits import MAX_LENGTH, MAX_STEPS, MAX_STOP_CHARACTERS, MAX_STOPS
+from dlmengine.limits import (
+    MAX_BAN_CHARACTERS,
+    MAX_BANS,
+    MAX_LENGTH,
+    MAX_NO_REPEAT,
+    MAX_STEPS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+)
 
 Sampler = Literal["ancestral", "analytic", "confidence", "block", "canvas", "causal"]
 Order = Literal["low_confidence", "entropy", "margin", "max_prob", "random", "sequential"]
-Positions = Literal["all", "generated", "masked"]
+Positions = Literal["all", "generated", "reply", "masked"]
 Cache = Literal["prefix", "dual"]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+Word = Annotated[str, StringConstraints(strip_whitespace=True, max_length=MAX_BAN_CHARACTERS)]
+PROFANITY = "@profanity"  # in `ban`, a built-in list of English obscenities
 
 # The keywords that only some samplers read.
 READERS = {
@@ -59,6 +69,8 @@ class Keywords(TypedDict, total=False):
     edit_threshold: float | None
     stop: str | Sequence[str] | None
     early_stop: bool
+    ban: str | Sequence[str] | None
+    no_repeat: int | None
     fast: bool
 
 
@@ -90,7 +102,7 @@ class Sampling(BaseModel):
     eos_last: bool = _keyword(False, "Reveal end tokens after all others.")
     chat: bool = _keyword(False, "Put the prompt in the chat template.")
     gaps: bool = _keyword(True, "Whether [MASK] and the mask token in a text are gaps to fill.")
-    positions: Positions = _keyword("all", "Steer all, generated or masked.")
+    positions: Positions = _keyword("all", "Steer all, generated, reply or masked.")
     cache: Cache | None = _keyword(None, "Reuse keys and values within a block: prefix or dual.")
     threshold: float | None = _keyword(None, "Reveal every token with a confidence of X.", ge=0)
     factor: float | None = _keyword(None, "Reveal j tokens if (j + 1)(1 - confidence) <= X.", gt=0)
@@ -101,18 +113,34 @@ class Sampling(BaseModel):
         (), "End the text before this string. Repeat for several.", max_length=MAX_STOPS
     )
     early_stop: bool = _keyword(False, "Leave as soon as the text up to the end token is known.")
+    ban: tuple[Word, ...] = _keyword(
+        (),
+        f"Never write this word, in any case. word* bars its longer forms too, and {PROFANITY} is "
+        "a list. It adds to the recipe's words, and off clears them. Repeat for several.",
+        max_length=MAX_BANS,
+    )
+    no_repeat: int | None = _keyword(
+        None, "Never write the same N tokens twice.", ge=0, le=MAX_NO_REPEAT
+    )
 
     @field_validator("*", mode="before")
     @classmethod
     def _numpy_integers_count(cls, value: Any) -> Any:
         return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", "ban", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         if value is None or isinstance(value, list):
             return tuple(value or ())
         return (value,) if isinstance(value, str) else value
+
+    @field_validator("ban")
+    @classmethod
+    def _words_are_not_empty(cls, words: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(word.replace("*", "").strip() for word in words):
+            raise ValueError("A banned word cannot be empty")
+        return words
 
     @property
     def lanes(self) -> int:
@@ -142,6 +170,8 @@ class Sampling(BaseModel):
         if self.sampler == "block" and (is_unranked or given.get("order_temperature")):
             defaults |= {"threshold": None, "edit_threshold": None}  # the recipe's give way
         merged = validate(Sampling, defaults | given, "Sampling", InputError)
+        if merged.ban:  # so that banning one more word does not lift the recipe's ban
+            merged = merged.model_copy(update={"ban": tuple(dict.fromkeys(self.ban + merged.ban))})
         unread = [name for name, samplers in READERS.items() if merged.sampler not in samplers]
         off = {name: Sampling.model_fields[name].default for name in unread}
         for name in unread:

@@ -21,7 +21,7 @@ def with_sampling_flags(command: Command) -> Command:
     for name, field in FIELDS.items():
         kind: Any = field.annotation if field.annotation in (bool, int, float) else str
         metavar = METAVARS.get(get_args(field.annotation)[0]) if _may_be_off(name) else None
-        kind = list[str] if name == "stop" else kind
+        kind = list[str] if name in ("stop", "ban") else kind
         flags[name] = Annotated[kind | None, Option(help=field.description, metavar=metavar)]
     return with_flags(command, "sampling", flags, _keywords)
 
@@ -42,6 +42,10 @@ def _may_be_off(name: str) -> bool:
 def _parsed(name: str, value: Any) -> Any:
     if name == "stop":  # a shell hands over "\n" as two characters
         return [re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], stop) for stop in value]
+    if name == "ban":
+        if "off" in value and len(value) > 1:
+            raise InputError("--ban off clears the banned words, so it takes no other --ban.")
+        return None if value == ["off"] else value
     if not _may_be_off(name):
         return value
     if value.lower() in ("off", "none"):

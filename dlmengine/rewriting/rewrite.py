@@ -17,6 +17,7 @@ from dlmengine.runtime.protocol import EngineProtocol
 from dlmengine.sampling import Sampling
 from dlmengine.steering import Pack
 from dlmengine.steering.schedule import Steer
+from dlmengine.tasks.guards import is_repetitive
 from dlmengine.tasks.requests import Request, Sample, own_keywords
 from dlmengine.tasks.task import Options, Task, seed_for, steering_for
 
@@ -37,6 +38,10 @@ class Rewritten(Sample):
     """`prompt` is the original. `tokens` and `completion` are the new words alone."""
 
     edits: list[Edit] = field(default_factory=list)
+
+    @property
+    def repetitive(self) -> bool:
+        return is_repetitive(self.text or "")
 
 
 @dataclass(frozen=True)

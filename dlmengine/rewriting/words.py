@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from dlmengine.backbones import Backbone
+from dlmengine.sampling import PROFANITY
+from dlmengine.tasks.guards import ban_pattern
 from dlmengine.tasks.text import Codec
 
 LETTERS = r"[^\W\d_]+"
@@ -19,9 +21,7 @@ WORD = re.compile(
 )
 ONE_WORD = re.compile(f" ?{LETTERS}")
 # These lean so hard toward any negative pole that they would fill every other gap.
-OBSCENE = re.compile(
-    "fuck|shit|damn|bitch|retard|asshole|^(crap|piss|cunt|dick|whore|slut|nigg|fag|sucks|ass$)"
-)
+OBSCENE = ban_pattern((PROFANITY,))[0]
 TOKENS_AVERAGED = 1024
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,8 @@ class Analytic(Policy):
             rate = dt / time if step < self.steps else math.inf  # noise removal reveals all
             sampled = yield Move(at, at, step, clock, len(self.canvas), time, rate=rate)
             fires = sampled.scores > 0
-            self.canvas[at[fires]], at = sampled.tokens[fires], at[~fires]
+            self.reveal(at, sampled, np.flatnonzero(fires))
+            at = at[~fires]
             if not len(at):
                 return
 

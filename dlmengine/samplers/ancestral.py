@@ -23,7 +23,7 @@ class Ancestral(Policy):
             at, clock = self.masks[due == step], min(step, self.steps - 1)
             move = Move(at, self.predictors(at), step, clock, len(self.canvas), 1 - step * dt)
             sampled = yield move._replace(is_greedy=step == self.steps)
-            self.canvas[at] = sampled.tokens
+            self.reveal(at, sampled, np.arange(len(at)))
 
     def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
         return tokens.draw(logits, draws)

@@ -1,7 +1,9 @@
 """From the head's input to each row's sampled tokens, for all the rows of a pass at once."""
 
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import count, groupby
 
 import numpy as np
 import torch
@@ -9,21 +11,20 @@ from torch import Tensor
 
 from dlmengine.backbones import Backbone
 from dlmengine.samplers.policy import Move, Policy, SampledTokens
+from dlmengine.samplers.random import row_seed
 from dlmengine.samplers.tokens import DRAW, Draws
 
 # Bounds the logits held at once: 64 MB, and twice that in float64.
 LOGITS_AT_ONCE = 1 << 24
 
-Ask = tuple[Policy, Move]
-
 
 def sample_tokens(
-    model: Backbone, asks: Sequence[Ask], features: Tensor
+    model: Backbone, rows: Sequence[tuple[Policy, Move]], features: Tensor
 ) -> list[SampledTokens | None]:
     """`features` has the moves' positions end to end. A row with a logit that is not finite gets
     None. Neighbours of one kind are drawn together."""
-    draws, kinds, first = draws_of(asks, features.device), [], 0
-    for _, alike in groupby(asks, lambda ask: ask[0].kind(ask[1])):
+    draws, kinds, first = draws_of(rows, features.device), [], 0
+    for _, alike in groupby(rows, lambda row: row[0].kind(row[1])):
         policies, moves = zip(*alike, strict=True)
         kinds.append((policies[0], first, first := first + sum(len(move.at) for move in moves)))
 
@@ -43,22 +44,39 @@ def sample_tokens(
     *columns, is_finite = (
         torch.cat(parts).cpu().numpy() for parts in (*map(list, zip(*found, strict=True)), finite)
     )
-    ends = np.cumsum([len(move.at) for _, move in asks]).tolist()
-    return [
-        SampledTokens(*(column[own] for column in columns)) if is_finite[own].all() else None
-        for own in map(slice, [0, *ends], ends)
-    ]
+    ends = np.cumsum([len(move.at) for _, move in rows]).tolist()
+    results: list[SampledTokens | None] = []
+    for (policy, _), own in zip(rows, map(slice, [0, *ends], ends), strict=False):
+        sampled = SampledTokens(*(column[own] for column in columns))
+        if policy.allow is not None:
+            redraws = partial(_redraws, model, policy, features[own], draws[own])
+            sampled = sampled._replace(redraws=redraws)
+        results.append(sampled if is_finite[own].all() else None)
+    return results
 
 
-def draws_of(asks: Sequence[Ask], device: torch.device) -> Draws:
-    rows = []
-    for policy, move in asks:
+def _redraws(
+    model: Backbone, policy: Policy, features: Tensor, draws: Draws, index: int, token: int
+) -> Iterator[int]:
+    """Refusals are rare, so the position's logits are computed again rather than kept."""
+    logits = barred(model.head(features[index : index + 1]).float(), policy.barred)
+    table = draws.table[index : index + 1].copy()
+    for attempt in count():
+        if not barred(logits, [token]).max() > -math.inf:
+            return
+        table["seed"] = row_seed(policy.seed, attempt)  # the same number would favour neighbours
+        yield (token := policy.redraw(logits.clone(), Draws(table, draws.device)))
+
+
+def draws_of(rows: Sequence[tuple[Policy, Move]], device: torch.device) -> Draws:
+    each = []
+    for policy, move in rows:
         sampling, vocabulary = policy.sampling, policy.spec.vocabulary
         top_k = min(sampling.top_k or vocabulary, vocabulary)
         temperature = 0 if move.is_greedy else sampling.temperature
-        rows.append((policy.seed, move.step, 0, top_k, temperature, sampling.top_p or 1, move.rate))
-    table = np.array(rows, DRAW).repeat([len(move.at) for _, move in asks])
-    table["position"] = np.concatenate([move.at for _, move in asks])
+        each.append((policy.seed, move.step, 0, top_k, temperature, sampling.top_p or 1, move.rate))
+    table = np.array(each, DRAW).repeat([len(move.at) for _, move in rows])
+    table["position"] = np.concatenate([move.at for _, move in rows])
     return Draws(table, device)
 
 

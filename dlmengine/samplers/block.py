@@ -8,7 +8,7 @@ from torch import Tensor
 from dlmengine.samplers import tokens
 from dlmengine.samplers.blockwise import Blockwise
 from dlmengine.samplers.confidence import draw_ranked, even_counts, rounded_counts
-from dlmengine.samplers.policy import Move, Moves
+from dlmengine.samplers.policy import Move, Moves, SampledTokens
 
 
 class Block(Blockwise):
@@ -36,15 +36,20 @@ class Block(Blockwise):
                 sure = 0 if threshold is None else int((sampled.scores[best] > threshold).sum())
                 changed = best[: max(next(quotas, 0), sure)]
                 done += len(changed)
-                if edits is not None:
-                    is_edit = (
-                        ~is_open & (sampled.scores > edits) & (sampled.tokens != self.canvas[at])
-                    )
-                    changed = np.concatenate([changed, np.flatnonzero(is_edit)])
-                if not len(changed):
+                self.reveal(at, sampled, changed)
+                edited = 0 if edits is None else self._edit(at, sampled, ~is_open, edits)
+                if not len(changed) and not edited:
                     break
-                self.canvas[at[changed]] = sampled.tokens[changed]
         self.working = len(self.canvas)
+
+    def _edit(self, at: np.ndarray, sampled: SampledTokens, among: np.ndarray, least: float) -> int:
+        """Replace the tokens that the model is now sure are others, and return how many."""
+        is_edit = among & (sampled.scores > least) & (sampled.tokens != self.canvas[at])
+        count = 0
+        for position, token in zip(at[is_edit], sampled.tokens[is_edit], strict=True):
+            if self.allow is None or self.allow(self.canvas, position, token):
+                self.canvas[position], count = token, count + 1
+        return count
 
     def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, ...]:
         return draw_ranked(self, logits, draws)

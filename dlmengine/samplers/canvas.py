@@ -49,7 +49,8 @@ class Canvas(Blockwise):
                 likeliest, feedback = sampled.likeliest, sampled.feedback
                 if stable >= rules.stable_steps and entropy.mean() < rules.settled_entropy:
                     break
-            self.canvas[at], self.working = likeliest, end
+            self.canvas[at], self.working = self.spec.mask_id, end
+            self.reveal(at, sampled._replace(tokens=likeliest), np.arange(len(at)))
         self.working = len(self.canvas)
 
     def noise(self, number: int, at: np.ndarray) -> np.ndarray:
@@ -63,6 +64,9 @@ class Canvas(Blockwise):
         drawn = tokens.draw(self.narrowed(logits, draws), draws)[0]
         entropy = torch.special.entr(logits.softmax(1)).sum(1)
         return drawn, -entropy.double(), logits.argmax(1)
+
+    def redraw(self, logits: Tensor, draws: tokens.Draws) -> int:
+        return int(logits.argmax())
 
     def shown(self, move: Move) -> np.ndarray:
         return np.concatenate([self.canvas[: move.at[0]], self.draft])

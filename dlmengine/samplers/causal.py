@@ -28,8 +28,8 @@ class Causal(Blockwise):
         for step, at in enumerate(self.masks[:, None]):
             end, time = int(at[0]), 1 - step / self.ticks
             sampled = yield Move(at, at - 1, step, step, end, time, self.window(end, end))
-            self.canvas[end] = token = int(sampled.tokens[0])
-            if token in self.spec.end_ids:
+            self.reveal(at, sampled, np.arange(1))
+            if (token := int(self.canvas[end])) in self.spec.end_ids:
                 self.canvas[end:] = token
                 return
 

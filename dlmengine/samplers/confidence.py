@@ -79,7 +79,7 @@ class Confidence(Policy):
 
                 best = np.argsort(-sampled.scores, kind="stable")  # ties go leftmost first
                 best = best[: count or self._count(sampled.scores[best])]
-                self.canvas[at[best]] = sampled.tokens[best]
+                self.reveal(at, sampled, best)
                 left, done, passes = np.delete(left, best), done + len(best), passes + 1
                 if self.uses_cache:
                     is_dual = self.sampling.cache == "dual"

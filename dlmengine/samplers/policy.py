@@ -1,6 +1,7 @@
 """What a sampler is to the scheduler: a generator that asks for passes and fills its canvas."""
 
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from torch import Tensor
 from dlmengine.backbones import Spec
 from dlmengine.errors import InputError
 from dlmengine.limits import MAX_STEPS
-from dlmengine.samplers.tokens import Draws
+from dlmengine.samplers.tokens import Draws, draw
 from dlmengine.sampling import Sampling
+
+MOST_REDRAWS = 500  # at one position
 
 
 class Rules(BaseModel):
@@ -64,6 +67,8 @@ class SampledTokens(NamedTuple):
     scores: np.ndarray
     likeliest: np.ndarray | None = None  # these two only for a model that reads its own prediction
     feedback: np.ndarray | None = None
+    # Given an index and its refused token, other tokens, each drawn without those before it.
+    redraws: Callable[[int, int], Iterator[int]] | None = None
 
 
 Moves = Generator[Move, SampledTokens, None]
@@ -73,6 +78,7 @@ class Policy:
     """One row's denoising. `ids` is its whole canvas, with a mask wherever a token is wanted."""
 
     ticks: int  # how many values of the clock its schedule is stretched over
+    allow: Callable[[np.ndarray, int, int], bool] | None = None  # (canvas, position, token)
 
     def __init__(
         self, ids: Sequence[int], seed: int, sampling: Sampling, spec: Spec, rules: Rules
@@ -106,6 +112,28 @@ class Policy:
     def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, ...]:
         """A token and a score for each of `logits` [N, V], from any rows of this one's kind."""
         raise NotImplementedError
+
+    def redraw(self, logits: Tensor, draws: Draws) -> int:
+        """A token for one position, whose logits [1, V] lack those that were refused."""
+        return int(draw(self.narrowed(logits, draws), draws)[0])
+
+    def reveal(self, at: np.ndarray, sampled: SampledTokens, chosen: np.ndarray) -> None:
+        """Write the tokens with the indices `chosen`. One that `allow` refuses is drawn again."""
+        if self.allow is None:
+            self.canvas[at[chosen]] = sampled.tokens[chosen]
+            return
+        assert sampled.redraws is not None
+        for index in chosen.tolist():
+            position, first = int(at[index]), int(sampled.tokens[index])
+            for token in chain([first], islice(sampled.redraws(index, first), MOST_REDRAWS)):
+                if self.allow(self.canvas, position, token):
+                    self.canvas[position] = token
+                    break
+            else:
+                raise InputError(
+                    "ban and no_repeat leave the model no likely token. Ban less, raise "
+                    "no_repeat, or ask for a shorter text."
+                )
 
     def kind(self, move: Move) -> Hashable:
         """All that `draw` reads of the row itself. Rows that agree in it are drawn together."""
@@ -166,4 +194,7 @@ class Policy:
             return True
         if self.sampling.positions == "masked":
             return shown == self.spec.mask_id
-        return self.was_masked[: len(shown)] & ~np.isin(shown, self.spec.frame or ())
+        chosen = self.was_masked.copy()
+        if self.sampling.positions == "reply":  # also each position whose output predicts a token
+            chosen[self.predictors(self.masks)] = True
+        return chosen[: len(shown)] & ~np.isin(shown, self.spec.frame or ())

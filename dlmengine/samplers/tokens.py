@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dlmengine.samplers.random import Purpose, seed_key, uniform
 
-# BatchLimits for logits that tie with the k-th, as bfloat16's often do.
+# Room for logits that tie with the k-th, as bfloat16's often do.
 ROOM_FOR_TIES = 30
 
 DRAW = np.dtype(

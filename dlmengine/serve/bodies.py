@@ -139,6 +139,7 @@ class Body(Steered, KeywordFields):
         _one_of(f"a name, a list of at most {MOST_WEIGHTS} weights, or {{pole: either}}"),
     ] = "uniform"
     stop: Annotated[Text | list[Text], _one_of("a string or a list of strings")] = ""
+    ban: Annotated[Text | list[Text], _one_of('a word, a list of words, or "off"')] = "off"
     fast: bool = Field(False, description=FAST_HELP)
 
     @property
@@ -147,6 +148,8 @@ class Body(Steered, KeywordFields):
         if "stop" in given:  # some clients send "" for none
             stops = [self.stop] if isinstance(self.stop, str) else self.stop
             given["stop"] = [stop for stop in stops if stop]
+        if given.get("ban") == "off":
+            given["ban"] = None
         return given
 
 

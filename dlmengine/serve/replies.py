@@ -100,4 +100,5 @@ def _choice(index: int, now: Progress) -> dict[str, Any]:
         choice["canvas"] = [span._asdict() for span in now.canvas]
     if sample := now.sample:
         choice.update(finish_reason=sample.finish_reason, steer=sample.steer, passes=sample.passes)
+        choice["repetitive"] = sample.repetitive
     return choice

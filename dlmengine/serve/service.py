@@ -132,6 +132,8 @@ class Service:
         if any(rule in ask.keywords for rule in REVEAL_RULES):
             defaults = {name: v for name, v in defaults.items() if name not in REVEAL_RULES}
         keywords = {**fallbacks, **defaults, **ask.keywords}
+        if defaults.get("ban") and (own := ask.keywords.get("ban")):
+            keywords["ban"] = [*defaults["ban"], *([own] if isinstance(own, str) else own)]
         options = self.engine.options(ask.steer, ask.schedule, ask.seed, None, keywords)
         self._check_steps(options.sampling.steps or 0)
         return options

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from dlmengine.sampling import Sampling
 from dlmengine.steering.schedule import Schedule, Steer
+from dlmengine.tasks.guards import is_repetitive
 
 Message = Mapping[str, Any]
 # Text, token ids, chat messages, or what a tokenizer returns.
@@ -29,6 +30,8 @@ class Request:
     factor: float | None = None
     stop: str | Sequence[str] | None = None
     early_stop: bool | None = None
+    ban: str | Sequence[str] | None = None  # added to the call's words; [] clears them
+    no_repeat: int | None = None  # 0 is off
 
 
 def own_keywords(request: Request) -> dict[str, Any]:
@@ -50,3 +53,10 @@ class Sample:
     scores: dict[str, float] | None = None  # under `verify`, each steered pole's confidence
     verified: bool | None = None  # whether all of them reached `verify`
     tries: int = 1
+
+    @property
+    def repetitive(self) -> bool:
+        """Whether the new text loops. With no tokenizer, each token counts as a word."""
+        if self.completion is None:
+            return is_repetitive(" ".join(f"t{token}" for token in self.tokens))
+        return is_repetitive(self.completion)

@@ -20,6 +20,7 @@ from dlmengine.steering.schedule import (
     named_strengths,
     resolve,
 )
+from dlmengine.tasks.guards import Guards
 from dlmengine.tasks.requests import Request, own_keywords
 from dlmengine.tasks.text import Codec, Encoded
 
@@ -39,7 +40,10 @@ class Task:
 
     def policy(self) -> Policy:
         kind = POLICIES[self.sampling.sampler]
-        return kind(self.ids, self.seed, self.sampling, self.codec.spec, self.rules)
+        policy = kind(self.ids, self.seed, self.sampling, self.codec.spec, self.rules)
+        if self.sampling.ban or self.sampling.no_repeat:
+            policy.allow = Guards(self.ids, self.sampling, self.codec).allow
+        return policy
 
     @property
     def size(self) -> int:
@@ -69,6 +73,8 @@ def make_task(options: Options, request: Request, index: int = 0) -> Task:
     codec, own = options.codec, own_keywords(request)
     sampling = options.sampling.updated(own) if own else options.sampling
     check_stops(sampling, codec)
+    if sampling.ban and codec.tokenizer is None and "ban" in {*options.named, *own}:
+        raise InputError("ban reads text, and this checkpoint has no tokenizer.")
     prompt, head, chat = _encoded(options, request.prompt)
     policy, length = POLICIES[sampling.sampler], _length(options, request, head)
     policy.check(head, length, sampling, codec.spec)

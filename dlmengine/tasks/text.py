@@ -148,6 +148,12 @@ class Codec:
         return [token for start, end in pairwise(cuts) for token in self.ids(text[start:end])]
 
     @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """The tokens that `text` leaves out, and those that end a text."""
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        return frozenset([*self.spec.end_ids, *(i for i, token in added.items() if token.special)])
+
+    @cached_property
     def _mask_token(self) -> list[str]:
         has_text = self.spec.mask_id < self._known
         return [self.tokenizer.convert_ids_to_tokens(self.spec.mask_id)] if has_text else []
