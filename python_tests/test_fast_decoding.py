@@ -104,6 +104,7 @@ def test_a_steered_cached_run_equals_a_plain_loop_with_hooks(tiny_engine, family
 
     settings = {"sampler": "confidence", "block": 4, "lookahead": None, "top_k": None}
     settings |= {"temperature": 0, "guidance": guidance, "length": 10, "threshold": threshold}
+    settings |= {"ban": None, "no_repeat": None}
     options = {"steer": STEER, "schedule": weights, "pack": PACK} | settings
     # Beside a longer row, so that it is padded too.
     sample, _ = engine.generate([prompt, list(range(4, 30))], cache=cache, **options)
@@ -135,7 +136,7 @@ def test_fast_is_the_recipes_choice_and_a_keyword_beside_it_wins(tiny_engine, fa
 def test_editors_see_every_keyword():
     hints, fields = get_type_hints(Keywords), Sampling.model_fields
     assert hints.keys() == {*fields, "fast"}
-    assert all(hints[name] == field.annotation for name, field in fields.items() if name != "stop")
+    assert all(hints[name] == fields[name].annotation for name in fields.keys() - {"stop", "ban"})
 
 
 @pytest.mark.parametrize("family", MODELS)

@@ -1,6 +1,7 @@
 """`Engine.generate` and `stream`: steering, batches, seeds and threads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -77,7 +78,7 @@ def test_real_roberta_writes_what_transformers_writes_under_the_hook(
 
 
 @pytest.mark.parametrize("guidance", [0, 1.5])
-@pytest.mark.parametrize("positions", ["all", "generated", "masked"])
+@pytest.mark.parametrize("positions", ["all", "generated", "reply", "masked"])
 @pytest.mark.parametrize("family", MODELS)
 def test_steered_generation_equals_a_plain_loop_with_hooks(
     tiny_engine, family, positions, guidance
@@ -89,7 +90,8 @@ def test_steered_generation_equals_a_plain_loop_with_hooks(
     is_prompt[0] = spec.frame is None
 
     def where(_):
-        return {"all": True, "generated": generated, "masked": ids == spec.mask_id}[positions]
+        places = {"all": True, "generated": generated, "masked": ids == spec.mask_id}
+        return (places | {"reply": generated | generated.roll(-spec.shift)})[positions]
 
     counts = [1, 1, 1, 1, 2] if family == "dream" else [1] * 6  # Dream's first step is idle
     weights = weights[: len(counts)]
@@ -107,6 +109,7 @@ def test_steered_generation_equals_a_plain_loop_with_hooks(
 
     settings = {"sampler": "confidence", "order": "low_confidence", "block": None, "steps": 6}
     settings |= {"temperature": 0, "guidance": guidance, "positions": positions, "length": 6}
+    settings |= {"ban": None, "no_repeat": None}
     [sample] = engine.generate(ids[:4], steer=STEER, schedule=weights, pack=PACK, **settings)
     assert sample.tokens == ids[generated].tolist()
 
@@ -333,3 +336,14 @@ def test_generate_names_a_mistake(tiny_engine, options, message):
 def test_the_other_methods_name_a_mistake(tiny_engine, mistake, message):
     with pytest.raises(InputError, match=message):
         mistake(tiny_engine("sedd"))
+
+
+def test_a_pole_that_was_trained_on_replies_steers_only_them_unless_told(tiny_engine):
+    topic = PACK.attributes["topic"]
+    poles = [pole.model_copy(update={"positions": "reply"}) for pole in topic.poles]
+    pack = replace(PACK, attributes=PACK.attributes | {"topic": replace(topic, poles=poles)})
+    generate = partial(tiny_engine("dream").generate, "a long prompt", length=9, seed=0)
+    for pole, usual, other in (("sports", "reply", "all"), ("formal", "all", "reply")):
+        samples = generate(steer=pole, pack=pack)
+        assert samples == generate(steer=pole, pack=PACK, positions=usual)
+        assert samples != generate(steer=pole, pack=pack, positions=other)
