@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from functools import cache
-from itertools import permutations
+from itertools import pairwise, permutations
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ def engine_of(tiny_engine, tmp_path_factory):
 
 
 def pairs(tokens):
-    return Counter(zip(tokens, tokens[1:], strict=False))
+    return Counter(pairwise(tokens))
 
 
 def is_writable(engine, before, pieces, after, order=None, **keywords):
