@@ -46,12 +46,12 @@ def sample_tokens(
     )
     ends = np.cumsum([len(move.at) for _, move in rows]).tolist()
     results: list[SampledTokens | None] = []
-    for (policy, _), own in zip(rows, map(slice, [0, *ends], ends), strict=False):
-        sampled = SampledTokens(*(column[own] for column in columns))
+    for (policy, _), span in zip(rows, map(slice, [0, *ends], ends), strict=False):
+        sampled = SampledTokens(*(column[span] for column in columns))
         if policy.allow is not None:
-            redraws = partial(_redraws, model, policy, features[own], draws[own])
+            redraws = partial(_redraws, model, policy, features[span], draws[span])
             sampled = sampled._replace(redraws=redraws)
-        results.append(sampled if is_finite[own].all() else None)
+        results.append(sampled if is_finite[span].all() else None)
     return results
 
 
