@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count, groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,8 @@ def sample_tokens(
     ends = np.cumsum([len(move.at) for _, move in rows]).tolist()
     results: list[SampledTokens | None] = []
     for (policy, _), span in zip(rows, map(slice, [0, *ends], ends), strict=False):
-        sampled = SampledTokens(*(column[span] for column in columns))
+        fields: list[Any] = [column[span] for column in columns]
+        sampled = SampledTokens(*fields)
         if policy.allow is not None:
             redraws = partial(_redraws, model, policy, features[span], draws[span])
             sampled = sampled._replace(redraws=redraws)
