@@ -14,6 +14,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1_000
 MAX_BANS = 1_000
 MAX_BAN_CHARACTERS = 100
+MAX_BIASES = 1_024
 MAX_NO_REPEAT = 64
 MAX_SEED = 2**63 - 1
 # Far larger states overflow inside an RMS norm, which then returns zeros rather than NaN.

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Annotated, Any, Literal, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StringConstraints, field_validator
 
 from dlmengine.errors import InputError, unknown, validate
 from dlmengine.limits import (
     MAX_BAN_CHARACTERS,
     MAX_BANS,
+    MAX_BIASES,
     MAX_LENGTH,
     MAX_NO_REPEAT,
     MAX_STEPS,
@@ -26,6 +27,7 @@ Positions = Literal["all", "generated", "reply", "masked"]
 Cache = Literal["prefix", "dual"]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Word = Annotated[str, StringConstraints(strip_whitespace=True, max_length=MAX_BAN_CHARACTERS)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 PROFANITY = "@profanity"  # in `ban`, a built-in list of English obscenities
 
 # The keywords that only some samplers read.
@@ -37,6 +39,7 @@ READERS = {
     "block": ("confidence", "block", "canvas"),
     "cache": ("confidence", "block", "canvas", "causal"),
     "edit_threshold": ("block",),
+    "repetition_penalty": ("causal",),
 }
 PROBABILITY_ORDERS = ("low_confidence", "max_prob")
 # Each reveals by a rule of its own, so the one that a caller names replaces a default other.
@@ -71,6 +74,9 @@ class Keywords(TypedDict, total=False):
     early_stop: bool
     ban: str | Sequence[str] | None
     no_repeat: int | None
+    repetition_penalty: float
+    logit_bias: Mapping[int, float] | None
+    chat_template_kwargs: Mapping[str, Any] | None
     fast: bool
 
 
@@ -98,7 +104,7 @@ class Sampling(BaseModel):
         "low_confidence", "low_confidence, entropy, margin, max_prob, random or sequential."
     )
     order_temperature: float = _keyword(0.0, "Noise in that order.", ge=0)
-    ban_eos: bool = _keyword(False, "Never draw the end token.")
+    ban_eos: bool = _keyword(False, "Never draw an end token.")
     eos_last: bool = _keyword(False, "Reveal end tokens after all others.")
     chat: bool = _keyword(False, "Put the prompt in the chat template.")
     gaps: bool = _keyword(True, "Whether [MASK] and the mask token in a text are gaps to fill.")
@@ -122,6 +128,15 @@ class Sampling(BaseModel):
     no_repeat: int | None = _keyword(
         None, "Never write the same N tokens twice.", ge=0, le=MAX_NO_REPEAT
     )
+    repetition_penalty: float = _keyword(
+        1.0, "Divide the logits of the tokens so far by this; 1 is off.", ge=0.01, le=100
+    )
+    logit_bias: dict[int, Bias] | None = _keyword(
+        None, "{token id: a number from -100 to 100} to add to the logits.", max_length=MAX_BIASES
+    )
+    chat_template_kwargs: dict[str, JsonValue] | None = _keyword(
+        None, 'Variables for the chat template, such as {"enable_thinking": false}.'
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -134,6 +149,14 @@ class Sampling(BaseModel):
         if value is None or isinstance(value, list):
             return tuple(value or ())
         return (value,) if isinstance(value, str) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _ids_may_be_digits(cls, value: Any) -> Any:
+        """JSON's keys are strings."""
+        if not isinstance(value, Mapping):
+            return value
+        return {int(k) if str(k).isdecimal() else k: bias for k, bias in value.items()}
 
     @field_validator("ban")
     @classmethod
@@ -161,8 +184,8 @@ class Sampling(BaseModel):
         is_fast = given.pop("fast", False)
         if not isinstance(is_fast, bool):
             raise InputError(f"fast must be True or False, not {is_fast!r:.80}.")
-        for name in given.keys() - Sampling.model_fields.keys():
-            raise unknown("keyword", name, [*Sampling.model_fields, "fast"])
+        if strange := given.keys() - Sampling.model_fields.keys():
+            raise unknown("keyword", strange.pop(), [*Sampling.model_fields, "fast"])
         defaults = self.model_dump() | dict(fast if is_fast else {})
         if any(given.get(name) is not None for name in REVEAL_RULES):
             defaults |= dict.fromkeys(REVEAL_RULES)
@@ -178,6 +201,8 @@ class Sampling(BaseModel):
             if given.get(name, off[name]) != off[name]:
                 owner = READERS[name][0]
                 raise InputError(f"{name} belongs to the {owner} sampler, not {merged.sampler}.")
+        if given.get("lookahead") is not None and merged.block is None:
+            raise InputError("lookahead counts the masks after a block, so it needs block.")
         return merged.model_copy(update=off).with_comparable_confidence(given)
 
     def with_comparable_confidence(self, given: Mapping[str, Any]) -> "Sampling":

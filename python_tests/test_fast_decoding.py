@@ -18,8 +18,9 @@ from test_cli import run
 
 from dlmengine import Engine, Request
 from dlmengine.errors import InputError
-from dlmengine.runtime.rows import cut_at_stop
+from dlmengine.runtime.rows import Row, cut_at_stop
 from dlmengine.sampling import Keywords, Sampling
+from dlmengine.tasks.task import make_task
 
 PACK, SAES = random_pack(), random_saes()
 STEER = {"positive": 1.5, "business": 2.0, "formal": -1.0}
@@ -135,8 +136,9 @@ def test_fast_is_the_recipes_choice_and_a_keyword_beside_it_wins(tiny_engine, fa
 
 def test_editors_see_every_keyword():
     hints, fields = get_type_hints(Keywords), Sampling.model_fields
+    loose = {"stop", "ban", "logit_bias", "chat_template_kwargs"}  # these take any container
     assert hints.keys() == {*fields, "fast"}
-    assert all(hints[name] == fields[name].annotation for name in fields.keys() - {"stop", "ban"})
+    assert all(hints[name] == fields[name].annotation for name in fields.keys() - loose)
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -203,3 +205,18 @@ def test_each_keyword_has_its_flag(tiny_with_tokenizer, tiny_engine, flags, keyw
     rows = run("generate", "a", *model, "--json", "--seed", 1, *flags.split()).rows
     [sample] = tiny_engine("llada").generate("a", seed=1, **keywords)
     assert rows == [{"index": 0, **vars(sample)}]
+
+
+@pytest.mark.parametrize("family", ["llada", "dream"])
+def test_a_cache_with_no_block_is_refreshed_too(tiny_engine, family):
+    keywords = {"cache": "dual", "block": None, "length": 70, "steps": None, "ban_eos": True}
+    engine = tiny_engine(family)
+    row = Row(make_task(engine.options(keywords=keywords), Request([5])))
+    ran = engine.runner.run(None, [row], engine.runner.limits_for([row.task]))
+    whole = [row.passes for _ in ran if row.move.window is None and not row.is_done]
+    assert whole == [32, 64] and row.passes == 70 and row.error is None
+
+
+def test_a_lookahead_needs_a_block(tiny_engine):
+    with pytest.raises(InputError, match="needs block"):
+        tiny_engine("llada").generate("a", block=None, lookahead=2)

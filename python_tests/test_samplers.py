@@ -35,7 +35,6 @@ OUR_NAMES = {
     "remasking": "order",
     "alg": "order",
     "alg_temp": "order_temperature",
-    "logits_eos_inf": "ban_eos",
     "confidence_eos_eot_inf": "eos_last",
     "maskgit_plus": "max_prob",
     "topk_margin": "margin",
@@ -140,7 +139,10 @@ def test_trajectories_match_token_for_token(tmp_path, family, case):
     }
     folder = copy_checkpoint(DATA / family, tmp_path / family, eot_token_id=94)
     unpadded = [ids[mask.bool()] for ids, mask in zip(prompts, real, strict=True)]
-    frames = Engine.load(folder, device="cpu").stream(unpadded, **keywords)
+    engine = Engine.load(folder, device="cpu")
+    if keywords.pop("logits_eos_inf", False):  # unlike `ban_eos`, it allows the end of a turn
+        keywords["logit_bias"] = {engine.model.spec.end_ids[0]: -100}
+    frames = engine.stream(unpadded, **keywords)
     busy = torch.tensor(case["revealed_per_step"]) > 0
     found = [[sample.tokens for sample in frame] for frame in frames]
     assert found == trajectory[1:][busy][:, :, prompts.shape[1] :].tolist()

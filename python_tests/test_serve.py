@@ -177,7 +177,7 @@ def test_a_default_can_be_turned_off(server, engine, off):
     [
         ({"logprobs": 0}, "logprobs", "lacks logprobs"),
         ({"presence_penalty": 0.5}, "presence_penalty", "or send 0"),
-        ({"logit_bias": {"5": 1}}, "logit_bias", "lacks logit_bias"),
+        ({"logit_bias": {"a": 1}}, "logit_bias", "{token id: a number"),
         ({"best_of": True}, "best_of", "lacks best_of"),
         ({"temprature": 0}, "temprature", "Did you mean 'temperature'"),
         ({"pack": "run/pack.safetensors"}, "pack", "Unknown field 'pack'"),

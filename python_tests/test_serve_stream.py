@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dlmengine import Engine, Request
 from dlmengine.runtime import Row
-from dlmengine.serve.incremental import HALF_A_CHARACTER, IncrementalDecoder, certain
+from dlmengine.runtime.rows import HALF_A_CHARACTER, certain
+from dlmengine.serve.incremental import IncrementalDecoder
 from dlmengine.tasks.task import make_task
 
 
@@ -37,7 +38,8 @@ def each_pass(engine, prompt, **keywords):
     seen = []
     for [row] in engine.runner.run(None, [decoder.row], engine.runner.limits_for([task])):
         decoder.look()
-        seen.append((row.settled_text(), decoder.progress))
+        settled = row.policy.canvas[task.given : row.policy.settled].tolist()
+        seen.append((engine.codec.text(settled), decoder.progress))
     return seen
 
 

@@ -1,5 +1,6 @@
 """A flag for each sampling keyword, made from the keywords' one definition."""
 
+import json
 import re
 from types import NoneType
 from typing import Annotated, Any, get_args
@@ -8,10 +9,11 @@ from typer import Option
 
 from dlmengine.cli.options import Command, with_flags
 from dlmengine.errors import InputError
-from dlmengine.sampling import FAST_HELP, Sampling
+from dlmengine.sampling import FAST_HELP, READERS, Sampling
 
 FIELDS = Sampling.model_fields
 METAVARS = {int: "N|off", float: "X|off"}
+MAPPINGS = ("logit_bias", "chat_template_kwargs")
 ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
@@ -21,6 +23,7 @@ def with_sampling_flags(command: Command) -> Command:
     for name, field in FIELDS.items():
         kind: Any = field.annotation if field.annotation in (bool, int, float) else str
         metavar = METAVARS.get(get_args(field.annotation)[0]) if _may_be_off(name) else None
+        metavar = "JSON" if name in MAPPINGS else metavar
         kind = list[str] if name in ("stop", "ban") else kind
         flags[name] = Annotated[kind | None, Option(help=field.description, metavar=metavar)]
     return with_flags(command, "sampling", flags, _keywords)
@@ -29,9 +32,11 @@ def with_sampling_flags(command: Command) -> Command:
 def _keywords(typed: dict[str, Any]) -> dict[str, Any]:
     given = {name: _parsed(name, value) for name, value in typed.items()}
     # A model can take minutes to load, so all that can be refused without it comes first.
-    Sampling(sampler="block" if "edit_threshold" in given else "confidence", length=0).updated(
-        given
-    )
+    samplers = [
+        READERS[name][0] for name in ("edit_threshold", "repetition_penalty") if name in given
+    ]
+    plain = Sampling(sampler="confidence", length=0, block=1)
+    plain.model_copy(update={"sampler": samplers[0]} if samplers else {}).updated(given)
     return given
 
 
@@ -50,6 +55,13 @@ def _parsed(name: str, value: Any) -> Any:
         return value
     if value.lower() in ("off", "none"):
         return None
+    if name in MAPPINGS:
+        try:
+            return json.loads(value)
+        except ValueError as failure:
+            raise InputError(
+                f"--{name.replace('_', '-')} takes a JSON object: {failure}."
+            ) from None
     number = get_args(FIELDS[name].annotation)[0]
     try:
         return number(value) if number in METAVARS else value

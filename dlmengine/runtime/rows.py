@@ -1,7 +1,7 @@
 """A task in flight: its progress, when its text is done, and the sample that it makes."""
 
 from collections.abc import Sequence
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, groupby, takewhile
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +11,8 @@ from dlmengine.samplers import SampledTokens
 from dlmengine.steering.schedule import stretch
 from dlmengine.tasks.requests import Sample
 from dlmengine.tasks.task import Task
+
+HALF_A_CHARACTER = "\ufffd"
 
 
 class Row:
@@ -36,6 +38,14 @@ class Row:
             self._start, self._end = self._gaps.pop()
         self._before_stop: str | None = None  # the last stretch, once a stop string has cut it
 
+        # A special token has no text. So in the stops, and in the text that they are sought in,
+        # each that they name is a lone surrogate, which no real text holds.
+        self._stops = list(task.sampling.stop)
+        named = self.codec.special_tokens_in("\0".join(self._stops)) if self._stops else {}
+        self._marks = {token: chr(0xD800 + place) for place, token in enumerate(named)}
+        for token in sorted(named, key=lambda token: -len(named[token])):
+            self._stops = [stop.replace(named[token], self._marks[token]) for stop in self._stops]
+
     @property
     def is_steered_now(self) -> bool:
         ticks, clock = self.policy.ticks, self.move.clock
@@ -60,7 +70,8 @@ class Row:
         canvas, spec, settled = self.policy.canvas, self.codec.spec, self.policy.settled
         ids, after = self._last_stretch(settled)
         if sampling.stop:
-            self._before_stop = cut_at_stop(self._new_text(self._start, ids), sampling.stop)
+            cut = cut_at_stop(self._marked_text(ids), self._stops)
+            self._before_stop = None if cut is None else self._unmarked(cut)
         if sampling.early_stop and after:
             canvas[min(settled, self._end) - len(after) : self._end] = after[0]
             self.is_done = True
@@ -69,10 +80,12 @@ class Row:
             self.is_done = True
 
     def settled_text(self) -> str:
-        """As much of the last stretch as no later pass will change, short of a stop string."""
+        """As much of the last stretch as no later pass will change or cut off."""
         if self._before_stop is not None:
             return self._before_stop
-        return self._new_text(self._start, self._last_stretch(self.policy.settled)[0])
+        ids = self._last_stretch(self.policy.settled)[0]
+        text = self._marked_text(ids)
+        return self._unmarked(text if self.is_done else certain(text, self._stops))
 
     def sample(self) -> Sample:
         task, (ids, after) = self.task, self._last_stretch(self._end)
@@ -99,7 +112,19 @@ class Row:
 
     def _new_text(self, start: int, ids: list[int]) -> str:
         before = [] if self.task.chat else self.policy.canvas[:start].tolist()
-        return self.codec.continuation(before, ids)
+        text = self.codec.continuation(before, ids)
+        return text.removeprefix(" ") if start == self.task.space_at else text
+
+    def _marked_text(self, ids: list[int]) -> str:
+        text, shown, done = "", 0, 0
+        for mark, run in groupby(ids, self._marks.get):
+            done += (count := len(list(run)))
+            new = self._new_text(self._start, ids[:done])
+            text, shown = text + (mark * count if mark else new[shown:]), len(new)
+        return text
+
+    def _unmarked(self, text: str) -> str:
+        return text.translate(dict.fromkeys(map(ord, self._marks.values())))
 
     def _texts(self, ids: list[int]) -> tuple[str, str]:
         task, codec, canvas = self.task, self.codec, self.policy.canvas.tolist()
@@ -109,10 +134,11 @@ class Row:
             turns = [task.prompt] if is_text else [message["content"] for message in task.prompt]
             return "\n".join([*turns, last]), last
         before, after = canvas[: self._start], canvas[self._end : task.given]
-        if self._before_stop is None:
+        if self._before_stop is None and task.space_at is None:
             text = codec.text(before + ids + after)
         else:
-            text = codec.text(before) + last + codec.continuation(before, after)
+            space = " " * (self._start == task.space_at)
+            text = codec.text(before) + space + last + codec.continuation(before, after)
         return text, "".join(self._new_text(a, canvas[a:b]) for a, b in self._gaps) + last
 
 
@@ -120,3 +146,15 @@ def cut_at_stop(text: str, stops: Sequence[str]) -> str | None:
     """At the stop that is complete first, so that the pace of the reveals changes nothing."""
     found = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
     return text[: min(found)[1]] if found else None
+
+
+def certain(text: str, stops: Sequence[str]) -> str:
+    """Without an end that later tokens could change: half a character, or the start of a stop."""
+    text = text.rstrip(HALF_A_CHARACTER)
+    end = len(text)
+    for stop in stops:
+        at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+        while at >= 0 and not stop.startswith(text[at:]):
+            at = text.find(stop[0], at + 1)
+        end = end if at < 0 else min(end, at)
+    return text[:end]

@@ -72,9 +72,9 @@ class Slots:
         alphas: list[bytes | None] = []
         owners = [(row, slot) for row, slot in rows.items() for _ in range(row.lanes)]
         for lane, (row, slot) in zip(lanes, owners, strict=True):
-            alpha = b""
+            alpha = row.task.cache_salt.encode() + b"\xff"  # which no UTF-8 holds
             if slot.alpha is not None and lane.row != UNSTEERED:
-                alpha = slot.alpha[lane.step].tobytes()
+                alpha += slot.alpha[lane.step].tobytes()
             alphas.append(alpha if is_on and row.policy.uses_cache else None)
         return self._prefixes.shared(lanes, alphas, self.cache)
 

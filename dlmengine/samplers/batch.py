@@ -29,11 +29,15 @@ def sample_tokens(
         policies, moves = zip(*alike, strict=True)
         kinds.append((policies[0], first, first := first + sum(len(move.at) for move in moves)))
 
-    found, finite = [], []
+    ends = np.cumsum([len(move.at) for _, move in rows]).tolist()
+    spans, found, finite = list(map(slice, [0, *ends], ends)), [], []
     at_once = max(LOGITS_AT_ONCE // model.spec.vocabulary, 1)
     for start in range(0, len(features), at_once):
         logits = model.head(features[start : start + at_once]).float()
         finite.append(logits.sum(1).isfinite())
+        for (policy, _), span in zip(rows, spans, strict=True):
+            if policy.sampling.logit_bias or policy.sampling.repetition_penalty != 1:
+                policy.adjust(logits[max(span.start - start, 0) : max(span.stop - start, 0)])
         for policy, first, end in kinds:
             first, end = max(first, start), min(end, start + at_once)
             if first < end:
@@ -45,9 +49,8 @@ def sample_tokens(
     *columns, is_finite = (
         torch.cat(parts).cpu().numpy() for parts in (*map(list, zip(*found, strict=True)), finite)
     )
-    ends = np.cumsum([len(move.at) for _, move in rows]).tolist()
     results: list[SampledTokens | None] = []
-    for (policy, _), span in zip(rows, map(slice, [0, *ends], ends), strict=False):
+    for (policy, _), span in zip(rows, spans, strict=True):
         fields: list[Any] = [column[span] for column in columns]
         sampled = SampledTokens(*fields)
         if policy.allow is not None:
@@ -62,6 +65,7 @@ def _redraws(
 ) -> Iterator[int]:
     """Refusals are rare, so the position's logits are computed again rather than kept."""
     logits = barred(model.head(features[index : index + 1]).float(), policy.barred)
+    policy.adjust(logits)
     table = draws.table[index : index + 1].copy()
     for attempt in count():
         if not barred(logits, [token]).max() > -math.inf:

@@ -36,11 +36,6 @@ class Blockwise(Policy):
         missing = (origin(ids, spec, rules) - len(ids)) % (sampling.block or 1)
         return min(missing, spec.max_length - len(ids))
 
-    @property
-    def barred(self) -> tuple[int, ...]:
-        """Any of the end tokens would end the row."""
-        return self.spec.barred_ids + self.spec.end_ids * self.sampling.ban_eos
-
     def reach(self, move: Move) -> np.ndarray | None:
         if move.window is not None and move.window[0] >= max(self.cached, 1):
             return None  # the pass holds only the block that is being written

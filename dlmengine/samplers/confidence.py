@@ -12,6 +12,7 @@ from dlmengine.samplers.policy import Move, Moves, Policy
 from dlmengine.samplers.random import Purpose
 
 LEAST_CONFIDENT = -1e30
+REFRESH = 32  # with no block, the cache is refreshed after this many reveals: Fast-dLLM's block
 
 
 def draw_ranked(policy: Policy, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
@@ -69,10 +70,10 @@ class Confidence(Policy):
     def moves(self) -> Moves:
         done = passes = 0
         for block in self.blocks:
-            left, reveals, window = block.at, iter(block.reveals), None
+            left, reveals, window, refreshed = block.at, iter(block.reveals), None, done
             while len(left):
                 step, count = next(reveals, (done, None))
-                at = left[:1] if self.opens_alone and window is None else left
+                at = left[:1] if self.opens_alone and len(left) == len(block.at) else left
                 clock, time = done if count is None else passes, 1 - done / len(self.masks)
                 read = self.predictors(at[:1] if self._is_one_tie(block, done) else at)
                 sampled = yield Move(at, read, step, clock, block.visible, time, window)
@@ -81,7 +82,9 @@ class Confidence(Policy):
                 best = best[: count or self._count(sampled.scores[best])]
                 self.reveal(at, sampled, best)
                 left, done, passes = np.delete(left, best), done + len(best), passes + 1
-                if self.uses_cache:
+                if self.sampling.block is None and done - refreshed >= REFRESH:
+                    window, refreshed = None, done
+                elif self.uses_cache:
                     is_dual = self.sampling.cache == "dual"
                     window = int(block.at[0]), int(block.at[-1]) + 1 if is_dual else block.visible
 
@@ -121,7 +124,7 @@ class Confidence(Policy):
     def _counts(self, masks: int, steps: int) -> list[int]:
         counts = [1] if self.opens_alone else []
         masks -= len(counts)
-        if self.rules.counts == "even":
+        if self.rules.counts == "even" or self.sampling.steps is None:
             return counts + even_counts(masks, max(steps - len(counts), 1))
         if self.rules.counts == "rounded":
             return rounded_counts(masks, steps)

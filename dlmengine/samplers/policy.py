@@ -113,6 +113,15 @@ class Policy:
         """A token and a score for each of `logits` [N, V], from any rows of this one's kind."""
         raise NotImplementedError
 
+    def adjust(self, logits: Tensor) -> None:
+        """Apply the row's own penalty and biases to some of its logits [N, V], in place."""
+        if (penalty := self.sampling.repetition_penalty) != 1:
+            seen = torch.from_numpy(np.unique(self.canvas[: self.settled])).to(logits.device)
+            own = logits[:, seen]
+            logits[:, seen] = torch.where(own > 0, own / penalty, own * penalty)
+        if bias := self.sampling.logit_bias:
+            logits[:, list(bias)] += logits.new_tensor(list(bias.values()))
+
     def redraw(self, logits: Tensor, draws: Draws) -> int:
         """A token for one position, whose logits [1, V] lack those that were refused."""
         return int(draw(self.narrowed(logits, draws), draws)[0])
@@ -161,7 +170,7 @@ class Policy:
 
     @property
     def barred(self) -> tuple[int, ...]:
-        return self.spec.barred_ids + self.spec.end_ids[: self.sampling.ban_eos]
+        return self.spec.barred_ids + self.spec.end_ids * self.sampling.ban_eos
 
     def predictors(self, at: np.ndarray) -> np.ndarray:
         return np.maximum(at - self.spec.shift, 0)

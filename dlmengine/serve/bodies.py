@@ -17,7 +17,7 @@ from pydantic import (
 from dlmengine.errors import unknown
 from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED
 from dlmengine.rewriting.rewrite import SHARE, TEMPERATURE
-from dlmengine.sampling import FAST_HELP, Sampling
+from dlmengine.sampling import FAST_HELP, Bias, Sampling
 from dlmengine.serve.refusals import Refusal
 
 MOST_WEIGHTS = 4_096
@@ -27,10 +27,8 @@ NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
     "frequency_penalty": [0],
     "presence_penalty": [0],
-    "repetition_penalty": [1],
     "min_p": [0],
     "min_tokens": [0],
-    "logit_bias": [{}],
     "logprobs": [False],  # 0 asks for those of the chosen tokens
     "top_logprobs": [0],
     "tools": [[]],
@@ -112,6 +110,7 @@ else:
 
 # A bound also makes pydantic refuse a string that is not valid Unicode.
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
+Digits = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 Weights = Text | Annotated[list[float], Field(max_length=MOST_WEIGHTS)]
 
@@ -140,6 +139,9 @@ class Body(Steered, KeywordFields):
     ] = "uniform"
     stop: Annotated[Text | list[Text], _one_of("a string or a list of strings")] = ""
     ban: Annotated[Text | list[Text], _one_of('a word, a list of words, or "off"')] = "off"
+    logit_bias: Annotated[
+        dict[Digits, Bias] | None, _one_of("{token id: a number from -100 to 100}")
+    ] = None
     fast: bool = Field(False, description=FAST_HELP)
 
     @property

@@ -1,15 +1,13 @@
 """Incremental detokenisation for streaming."""
 
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from dlmengine.runtime import Row
+from dlmengine.runtime.rows import HALF_A_CHARACTER
 from dlmengine.tasks.requests import Sample
-
-HALF_A_CHARACTER = "\ufffd"
 
 
 class Span(NamedTuple):
@@ -54,7 +52,7 @@ class IncrementalDecoder:
             text = sample.completion or ""
         elif self._appends and (settled := row.policy.settled) > self._settled:
             self._settled = settled
-            text = max(text, certain(row.settled_text(), row.task.sampling.stop), key=len)
+            text = max(text, row.settled_text(), key=len)
         now = Progress(text, self._spans() if self._shows_canvas else None, sample)
         is_news, self.progress = now != self.progress, now
         return is_news
@@ -75,15 +73,3 @@ class IncrementalDecoder:
                 spans.append(Span(kind, text.rstrip(HALF_A_CHARACTER)))
             start = end
         return spans
-
-
-def certain(text: str, stops: Sequence[str]) -> str:
-    """Without an end that later tokens could change: half a character, or the start of a stop."""
-    text = text.rstrip(HALF_A_CHARACTER)
-    end = len(text)
-    for stop in stops:
-        at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-        while at >= 0 and not stop.startswith(text[at:]):
-            at = text.find(stop[0], at + 1)
-        end = end if at < 0 else min(end, at)
-    return text[:end]

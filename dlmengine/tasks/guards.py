@@ -1,4 +1,4 @@
-"""`ban` and `no_repeat`: which tokens a row may not write. Also the test for a text that loops."""
+"""The tokens that a row may not write, and the test for a text that loops."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,10 @@ class Guards:
     reveals does not matter, and a pass pays only for the tokens that it reveals.
     """
 
-    def __init__(self, ids: Sequence[int], sampling: Sampling, codec: Codec) -> None:
+    def __init__(
+        self, ids: Sequence[int], sampling: Sampling, codec: Codec, space_at: int | None = None
+    ) -> None:
+        self.space_at = space_at
         self.codec, self.mask_id, self.n = codec, codec.spec.mask_id, sampling.no_repeat
         self.generated = np.array(ids) == self.mask_id
         self.ban = ban_pattern(sampling.ban) if sampling.ban and codec.tokenizer else None
@@ -58,6 +61,10 @@ class Guards:
     def allow(self, canvas: np.ndarray, at: int, token: int) -> bool:
         if at >= len(self.generated):
             return True  # the rest of the last block, which is no part of the text
+        if at == self.space_at and token not in self.codec.spec.end_ids:
+            word = self.codec.ids("a")  # as the first token of a text may lose its space
+            if not self.codec.continuation(word, [token]).startswith(" "):
+                return False
         canvas = canvas[: len(self.generated)].copy()
         canvas[at] = token
         return not self._repeats(canvas, at) and not self._spells_banned(canvas, at)

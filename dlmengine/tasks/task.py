@@ -22,7 +22,7 @@ from dlmengine.steering.schedule import (
 )
 from dlmengine.tasks.guards import Guards
 from dlmengine.tasks.requests import Request, own_keywords
-from dlmengine.tasks.text import Codec, Encoded
+from dlmengine.tasks.text import NO_THINKING, Codec, Encoded
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,15 @@ class Task:
     codec: Codec
     rules: Rules
     overhang: int = field(default=0, kw_only=True)  # masks after `ids`, to end the last block
+    # Where the prompt's last space was taken off. The token there must bring it back.
+    space_at: int | None = field(default=None, kw_only=True)
+    cache_salt: str = field(default="", kw_only=True)  # rows share a prefix only if it is the same
 
     def policy(self) -> Policy:
         kind = POLICIES[self.sampling.sampler]
         policy = kind(self.ids, self.seed, self.sampling, self.codec.spec, self.rules)
-        if self.sampling.ban or self.sampling.no_repeat:
-            policy.allow = Guards(self.ids, self.sampling, self.codec).allow
+        if self.sampling.ban or self.sampling.no_repeat or self.space_at is not None:
+            policy.allow = Guards(self.ids, self.sampling, self.codec, self.space_at).allow
         return policy
 
     @property
@@ -66,6 +69,7 @@ class Options(NamedTuple):
     schedule: Schedule
     seed: int | None
     rules: Rules
+    ask_chat: str | None = None  # the error for a text, if nothing says whether the model chats
 
 
 def make_task(options: Options, request: Request, index: int = 0) -> Task:
@@ -73,10 +77,13 @@ def make_task(options: Options, request: Request, index: int = 0) -> Task:
     codec, own = options.codec, own_keywords(request)
     sampling = options.sampling.updated(own) if own else options.sampling
     check_stops(sampling, codec)
-    if sampling.ban and codec.tokenizer is None and "ban" in {*options.named, *own}:
-        raise InputError("ban reads text, and this checkpoint has no tokenizer.")
     prompt, head, chat = _encoded(options, request.prompt)
+    _check_keywords(sampling, {*options.named, *own}, codec, chat)
     policy, length = POLICIES[sampling.sampler], _length(options, request, head)
+    space_at = None
+    if length and not chat and ends_in_space(prompt, codec):
+        head = codec.encode(prompt[:-1], False, sampling.gaps).ids
+        length, space_at = _length(options, request, head), len(head)
     policy.check(head, length, sampling, codec.spec)
     ids = head + [codec.spec.mask_id] * length + codec.closing
     if codec.spec.mask_id not in ids:
@@ -86,7 +93,23 @@ def make_task(options: Options, request: Request, index: int = 0) -> Task:
         sampling = sampling.model_copy(update={"positions": "reply"})
     overhang = policy.overhang(ids, sampling, codec.spec, options.rules)
     common = prompt, chat, len(head), ids, seed, sampling, specs, codec, options.rules
-    return Task(*common, overhang=overhang)
+    return Task(*common, overhang=overhang, space_at=space_at)
+
+
+def ends_in_space(prompt: object, codec: Codec) -> bool:
+    """As a token of its own, that space would be followed by the second half of some word."""
+    return isinstance(prompt, str) and prompt.endswith(" ") and codec.joins_spaces
+
+
+def _check_keywords(sampling: Sampling, named: set[str], codec: Codec, chat: bool) -> None:
+    """Refuse those that cannot act on this model or this prompt."""
+    if sampling.ban and codec.tokenizer is None and "ban" in named:
+        raise InputError("ban reads text, and this checkpoint has no tokenizer.")
+    if not all(0 <= token < codec.spec.vocabulary for token in sampling.logit_bias or ()):
+        raise InputError(f"logit_bias takes token ids from 0 to {codec.spec.vocabulary - 1}.")
+    variables = (sampling.chat_template_kwargs or {}).items()
+    if not chat and any(variable != NO_THINKING for variable in variables):
+        raise InputError("chat_template_kwargs is for chats, and this prompt is plain text.")
 
 
 def check_stops(sampling: Sampling, codec: Codec) -> None:
@@ -129,8 +152,10 @@ def _encoded(options: Options, prompt: Any) -> Encoded:
     if "chat" not in options.named:
         # Left out, it gives way to gaps, and messages ask for it.
         is_infill = gaps and isinstance(prompt, str) and options.codec.has_gaps(prompt)
+        if options.ask_chat and isinstance(prompt, str) and not is_infill:
+            raise InputError(options.ask_chat)
         chat = (chat and not is_infill) or _is_chat(prompt)
-    return options.codec.encode(prompt, chat, gaps)
+    return options.codec.encode(prompt, chat, gaps, options.sampling.chat_template_kwargs or {})
 
 
 def _length(options: Options, request: Request, head: list[int]) -> int:
