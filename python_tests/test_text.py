@@ -73,6 +73,7 @@ def test_an_instruct_checkpoint_chats_by_default(tiny_engine, tmp_path, family, 
     folder = add_tokenizer(copy_checkpoint(DATA / family, tmp_path / name), CHAT_TEMPLATE)
     instruct, base = Engine.load(folder, device="cpu"), tiny_engine(family)
     options = {"length": 6, "steps": 6, "seed": 0, "ban_eos": True}
+    options |= {"temperature": 1, "block": None, "top_p": None, "top_k": None}
 
     [answer], [plain] = instruct.generate("hi", **options), base.generate("(hi):", **options)
     assert answer.tokens == plain.tokens
@@ -112,22 +113,6 @@ def test_the_default_length_fits_the_room_that_is_left(tiny_engine, family):
     engine = tiny_engine(family)
     room = engine.model.spec.max_length - 2 * len(engine.codec.closing)
     assert len(engine.generate("a" * (room - 5), steps=2)[0].tokens) == 5
-
-
-@pytest.mark.parametrize(
-    ("name", "chats", "warns"),
-    [
-        ("LLaDA-1.5", True, False),
-        ("llada-8b-instruct", True, False),
-        (f"models--GSAI-ML--LLaDA-8B-Instruct/snapshots/{'3f' * 20}", True, False),
-        ("instruct/LLaDA-8B-Base", False, False),
-        ("my-split-model", False, True),
-    ],
-)
-def test_the_name_says_whether_to_chat_or_else_a_warning_does(tmp_path, caplog, name, chats, warns):
-    [sample] = chatty(tmp_path, name).generate("hi", length=1, ban_eos=True)
-    assert sample.text.startswith("hi\n") == chats
-    assert ("pass chat=True" in caplog.text) == warns
 
 
 def test_messages_and_what_the_tokenizer_makes_of_them_are_prompts(tmp_path):

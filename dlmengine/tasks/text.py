@@ -92,7 +92,7 @@ class Codec:
         if prompt and isinstance(prompt[0], Mapping):
             if not chat:
                 raise InputError("Messages go in the chat template, so chat cannot be off.")
-            messages = _checked_messages(prompt)
+            messages = checked_messages(prompt)
             return Encoded(messages, self._chat(messages, gaps, variables), True)
 
         for token in prompt:
@@ -112,7 +112,7 @@ class Codec:
 
         The ids before that are the prompt that `generate` makes of the earlier messages.
         """
-        checked = _checked_messages(messages)
+        checked = checked_messages(messages)
         if len(checked) < 2 or checked[-1]["role"] != "assistant":
             raise InputError("A chat to learn from has a question, and ends with the assistant.")
         *earlier, reply = checked
@@ -307,7 +307,7 @@ def _check_unicode(text: str) -> None:
         raise InputError(f"The text {text!a:.80} is not valid Unicode.")
 
 
-def _checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
+def checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
     """Copies, with each content as one string."""
     checked = []
     for message in messages:
