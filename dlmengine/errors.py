@@ -1,13 +1,10 @@
 """The errors that a user can cause and cure, and the wording that they share."""
 
 import difflib
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-
-logger = logging.getLogger(__name__)
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -56,20 +53,12 @@ def validate(
         field = ".".join(map(str, first["loc"]))
         if first["type"] == "missing":
             raise error(f"{where}: {field} is missing.") from None
+        if first["type"] == "value_error" and isinstance(first["input"], dict):
+            reason = first["ctx"]["error"]  # about several fields
+            raise error(f"{where}: {field + ': ' if field else ''}{reason}.") from None
         if not field:
             raise error(f"{where}: {first['msg']}.") from None
         raise error(f"{where}: {field} is {first['input']!r:.80}. {first['msg']}.") from None
-
-
-def report_unknown_keys(where: object, keys: Iterable[str]) -> None:
-    """For the keys of a config that are neither applied nor known to be harmless."""
-    if names := ", ".join(f"{key!r:.60}" for key in sorted(keys)):
-        logger.warning(
-            "%s has settings that dlmengine does not know, and does not apply: %s. If they change "
-            "the maths, the results will be wrong.",
-            where,
-            names,
-        )
 
 
 def check_format(found: object, newest: int, where: object) -> None:

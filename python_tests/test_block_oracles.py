@@ -147,11 +147,11 @@ def test_every_pass_of_gemmas_cases(folder, case, cache, monkeypatch):
 
 
 @pytest.mark.parametrize("folder", ORACLES)
-def test_the_authors_configs_have_no_unknown_key(folder):
+def test_the_authors_configs_are_accepted(folder):
     engine = oracle_engine(folder)
     for path in (DATA / folder).rglob("config.json"):
         config = json.loads(path.read_text()) | {"dlmengine_recipe": folder, "mask_token_id": MASK}
-        assert not list(parsed(config).unknown_keys())
+        assert parsed(config).spec().family == folder
     assert engine.model.spec.family == folder
 
 

@@ -10,7 +10,7 @@ from support import add_tokenizer, write_random_checkpoint
 from tokenizers import Tokenizer, processors
 from torch.testing import assert_close
 
-from dlmengine import Engine
+from dlmengine import Engine, Error
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -46,7 +46,8 @@ def test_the_generation_config_gives_stops_and_defaults(tmp_path, caplog):
         "eos_token_id": [91, stop],
         "do_sample": True,
         "top_k": 1,
-        "repetition_penalty": 1.1,
+        "output_attentions": False,
+        "num_beams": 1,
     }
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     engine = Engine.load(tmp_path, device="cpu")
@@ -54,7 +55,32 @@ def test_the_generation_config_gives_stops_and_defaults(tmp_path, caplog):
     assert sample.tokens == plain.tokens[:count] + [stop] * (6 - count)
     assert (sample.finish_reason, sample.passes) == ("stop", count)
     assert stop not in engine.generate([5], length=6, ban_eos=True)[0].tokens
-    assert "does not apply: 'generation_config.repetition_penalty'" in caplog.text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize(
+    "keys", [{"suppress_tokens": [*range(20, 60)]}, {"repetition_penalty": 3.0}]
+)
+def test_generation_keys_are_applied_as_transformers_does(tmp_path, name, keys):
+    write_random_checkpoint(tmp_path, TINY_CAUSAL)
+    ids, ask = torch.arange(3, 90, 2)[None], {"length": 16, "temperature": 0}
+    [plain] = Engine.load(tmp_path, device="cpu").generate(ids, **ask)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).eval()
+    expected = theirs.generate(ids, max_new_tokens=16, **keys)[0, ids.shape[1] :].tolist()
+    (tmp_path / name).write_text(json.dumps(keys | (TINY_CAUSAL if name == "config.json" else {})))
+    [found] = Engine.load(tmp_path, device="cpu").generate(ids, **ask)
+    assert found.tokens[: len(expected)] == expected != plain.tokens[: len(expected)]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"num_beams": 4}, {"bad_words_ids": [[3]]}, {"min_p": 0.1, "do_sample": True}]
+)
+def test_other_generation_keys_are_refused_by_name(tmp_path, keys):
+    write_random_checkpoint(tmp_path, TINY_CAUSAL)
+    (tmp_path / "generation_config.json").write_text(json.dumps(keys))
+    with pytest.raises(Error, match=f"does not apply {next(iter(keys))}"):
+        Engine.load(tmp_path, device="cpu")
 
 
 def test_a_text_starts_as_its_tokenizer_starts_it(tmp_path):

@@ -39,22 +39,14 @@ def saved(folder, like, tensors, **changes):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_an_unknown_key_is_reported_once_and_a_known_one_never(tiny, tmp_path, caplog, family):
-    logits(tiny[family])
-    assert not caplog.text
-    logits(copy_checkpoint(tiny[family], tmp_path / "m", logit_cap=30, use_norm=False, off=None))
-    assert caplog.text.count("does not apply: 'logit_cap', 'use_norm'.") == 1
+def test_keys_that_the_publisher_does_not_read_draw_nothing(tiny, tmp_path, caplog, family):
+    folder = copy_checkpoint(tiny[family], tmp_path / "m", ep_size=1, micro_forward=True, off=None)
+    (folder / "generation_config.json").write_text('{"output_attentions": false, "num_beams": 4}')
+    assert torch.equal(logits(folder), logits(tiny[family])) and not caplog.text
 
 
-def test_unknown_keys_inside_a_section_are_reported():
-    sedd, dream = (Checkpoint(DATA / family).config for family in ("sedd", "dream"))
-    sedd["model"]["window"], dream["rope_parameters"] = 4, {"mrope_section": [1]}
-    assert list(parsed(sedd).unknown_keys()) == ["model.window"]
-    assert list(parsed(dream).unknown_keys()) == ["rope_parameters.mrope_section"]
-
-
-def test_all_that_transformers_saves_for_roberta_is_known():
-    assert not list(parsed(transformers.RobertaConfig().to_dict()).unknown_keys())
+def test_all_that_transformers_saves_for_roberta_is_accepted():
+    assert parsed(transformers.RobertaConfig().to_dict()).spec().depth == 12
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])

@@ -129,20 +129,24 @@ def test_a_sparsify_seed_keeps_its_hook(tmp_path):
         ("dictionary_learning_topk", "buffer"),
     ],
 )
-def test_an_unknown_key_is_reported_by_name(tmp_path, caplog, case, part):
+def test_a_key_that_the_library_does_not_read_draws_nothing(tmp_path, caplog, case, part):
     def add(config):
-        (config.setdefault(part, {}) if part else config)["whiten"] = True
+        (config.setdefault(part, {}) if part else config)["my_run"] = True
 
-    load_sae(changed(case, tmp_path, add))
-    [record] = caplog.records
-    assert "does not apply: 'whiten'." in record.message
+    assert load_sae(changed(case, tmp_path, add)).hash == load_sae(folder_of(case)).hash
+    assert not caplog.text
 
 
-@pytest.mark.parametrize("is_on", [False, True])
-def test_states_that_transformer_lens_centred_are_reported(tmp_path, caplog, is_on):
-    options = {"model_from_pretrained_kwargs": {"center_writing_weights": is_on}}
-    load_sae(changed("saelens_topk", tmp_path, lambda c: c["metadata"].update(options)))
-    assert ("center_writing_weights" in caplog.text) == is_on
+def test_states_that_transformer_lens_centred_are_refused(tmp_path):
+    def centred(is_on):
+        options = {"model_from_pretrained_kwargs": {"center_writing_weights": is_on}}
+        return changed(
+            "saelens_topk", tmp_path / str(is_on), lambda c: c["metadata"].update(options)
+        )
+
+    assert load_sae(centred(False)).layer == 1
+    with pytest.raises(LoadError, match="center_writing_weights"):
+        load_sae(centred(True))
 
 
 @pytest.mark.parametrize("name", ["ae_500.pt", "checkpoints/ae_500.pt"])

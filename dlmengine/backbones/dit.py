@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.config import ModelConfig, Section, names
+from dlmengine.backbones.config import ModelConfig, Section
 from dlmengine.backbones.weights import Weights
 from dlmengine.layers.passes import Context, Pass
 from dlmengine.layers.rotation import frequencies, rotation
@@ -20,8 +20,6 @@ MODULATIONS = 6  # a block's: shift, scale and gate, for attention and then for 
 
 class Config(ModelConfig):
     """Under MDLM's names."""
-
-    harmless = ModelConfig.harmless | names("dropout")
 
     hidden_dim: PositiveInt
     n_blocks: PositiveInt
@@ -36,8 +34,6 @@ class Config(ModelConfig):
 
 
 class SeddModel(Section):
-    harmless = names("name dropout")
-
     type: Literal["ddit"] = "ddit"
     hidden_size: PositiveInt
     n_blocks: PositiveInt
@@ -48,22 +44,14 @@ class SeddModel(Section):
 
 
 class SeddGraph(Section):
-    harmless = names("file report_all")
-
     type: Literal["absorb"]
 
 
 class SeddNoise(Section):
-    harmless = names("sigma_min sigma_max")  # which only geometric noise reads
-
     type: Literal["loglinear"]
 
 
 class SeddConfig(ModelConfig):
-    harmless = ModelConfig.harmless | names(
-        "ngpus training data sampling eval optim work_dir wandb_name"
-    )
-
     tokens: PositiveInt
     model: SeddModel
     graph: SeddGraph

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
 from dlmengine.backbones.config import (
-    BOOKKEEPING,
     GenerationConfig,
     ModelConfig,
     Section,
     listed,
-    names,
 )
 from dlmengine.backbones.llama import gated_mlp
 from dlmengine.backbones.weights import Weights
@@ -58,8 +56,6 @@ class Heads(Section, extra="forbid"):
 
 
 class Text(Section):
-    harmless = BOOKKEEPING | names("attention_dropout")
-
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -117,7 +113,7 @@ class Acceptance(Section):
     entropy_bound: float | None = Field(default=None, ge=0)
 
 
-class Row(GenerationConfig):
+class CanvasGeneration(GenerationConfig):
     """What it leaves out, the recipe gives."""
 
     max_denoising_steps: PositiveInt | None = None
@@ -129,12 +125,8 @@ class Row(GenerationConfig):
 
 
 class Config(ModelConfig):
-    harmless = ModelConfig.harmless | names(
-        "vision_config vision_soft_tokens_per_image boi_token_id eoi_token_id"
-    )
-
     text_config: Text
-    generation_config: Row = Row()
+    generation_config: CanvasGeneration = CanvasGeneration()
     canvas_length: PositiveInt = 256
     eos_token_id: int | list[int] | None = None
     image_token_id: int | None = None

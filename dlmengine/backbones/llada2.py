@@ -8,16 +8,12 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Spec
-from dlmengine.backbones.config import names
 from dlmengine.backbones.llama import Config, Layout, gated_mlp
 from dlmengine.backbones.weights import Weights
 from dlmengine.layers.mlp import Experts, Route
 
 
 class Llada2(Config):
-    harmless = Config.harmless | names(
-        "embedding_dropout output_dropout output_router_logits rotary_dim"
-    )
     layout = Layout(
         embedding="model.word_embeddings",
         qkv=("attention.query_key_value",),

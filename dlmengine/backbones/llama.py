@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.config import ModelConfig, Rope, listed, names
+from dlmengine.backbones.config import ModelConfig, Rope, listed
 from dlmengine.backbones.weights import Weights
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.passes import Context, Pass
@@ -36,8 +36,6 @@ class Layout(NamedTuple):
 class Config(ModelConfig):
     """Under transformers' names."""
 
-    # The window and its layers are read only with `use_sliding_window`.
-    harmless = ModelConfig.harmless | names("attention_dropout sliding_window max_window_layers")
     layout: ClassVar[Layout] = Layout()
 
     hidden_size: PositiveInt

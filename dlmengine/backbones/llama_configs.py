@@ -1,12 +1,30 @@
 """The families that share the Llama body: their configs, tensor names and special tokens."""
 
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from dlmengine.backbones.base import Spec
-from dlmengine.backbones.config import GenerationConfig, Rope, listed, names
+from dlmengine.backbones.config import GenerationConfig, Rope, listed
 from dlmengine.backbones.llama import Config, Layout
+
+# Keys of generation_config.json, each with the value at which it does nothing.
+UNSUPPORTED: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "penalty_alpha", "token_healing"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
+}
+UNSUPPORTED_FILTERS = {
+    "min_p": 0,
+    "top_h": None,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
 
 
 class Masked(Config):
@@ -35,12 +53,6 @@ class PlainRope(Rope):
 
 
 class Llada(Masked):
-    # Each is for training, or is read only where a switch below is otherwise.
-    harmless = Masked.harmless | names("""
-        alibi_bias_max attention_layer_norm_with_affine embedding_dropout residual_dropout
-        flash_attention init_cutoff_factor init_device init_fn init_std mlp_ratio precision
-        vocab_size hidden_size num_attention_heads num_hidden_layers tie_word_embeddings
-    """)
     layout = Layout(
         embedding="model.transformer.wte",
         blocks="model.transformer.blocks",
@@ -87,7 +99,6 @@ QWEN3 = Layout(head_norms=("self_attn.q_norm", "self_attn.k_norm"))
 
 
 class Sdar(Masked):
-    harmless = Masked.harmless | names("fuse_cross_entropy")
     layout = QWEN3
 
     block_size: PositiveInt = 4
@@ -111,33 +122,61 @@ class Dllm(Masked):
         return self.spec_with(name, self.mask_token_id, ends, block=block)
 
 
+class CausalGeneration(GenerationConfig):
+    """What changes the tokens of transformers' `generate`. The caller sets the length."""
+
+    do_sample: bool | None = None
+    temperature: float | None = Field(default=None, ge=0)
+    top_k: int | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    repetition_penalty: PositiveFloat | None = None
+    suppress_tokens: list[int] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_supported(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            neutral = UNSUPPORTED | (UNSUPPORTED_FILTERS if data.get("do_sample") else {})
+            if on := [key for key, off in neutral.items() if data.get(key) not in (None, [], off)]:
+                raise ValueError(f"dlmengine does not apply {', '.join(on)}")
+        return data
+
+
 class Causal(Config):
     """Llama, and SmolLM."""
-
-    harmless = Config.harmless | names("is_llama_config pretraining_tp")
 
     rope_theta: PositiveFloat | None = 10_000
     rms_norm_eps: float = 1e-6
     bos_token_id: int | None = None
     eos_token_id: int | Annotated[list[int], Field(min_length=1)]
-    generation_config: GenerationConfig = GenerationConfig()
+    generation_config: CausalGeneration
+    is_causal: Literal[True] = True
+    per_layer_config: dict[str, None] | None = Field(default=None, max_length=0)
     mlp_bias: Literal[False] = False
     rope_interleaved: Literal[False] = False
     use_mrope: Literal[False] = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _generation_keys(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """With no generation_config.json, transformers reads its keys from the config."""
+        return {"generation_config": data} | data
+
     def spec(self) -> Spec:
         ends = listed(self.eos_token_id, self.generation_config.eos_token_id)
         start = ends[0] if self.bos_token_id is None else self.bos_token_id
-        return self.spec_with(
+        spec = self.spec_with(
             "causal", self.vocab_size, ends, shift=1, noise="none", block=1, start_id=start
         )
+        return replace(spec, barred_ids=listed(self.generation_config.suppress_tokens))
 
     def defaults(self) -> dict[str, object]:
         own = self.generation_config
-        if not own.do_sample:
-            return {}
-        top_k = self.vocab_size if own.top_k == 0 else own.top_k
-        return {"temperature": own.temperature, "top_k": top_k, "top_p": own.top_p}
+        found: dict[str, object] = {"repetition_penalty": own.repetition_penalty}
+        if own.do_sample:
+            top_k = self.vocab_size if own.top_k == 0 else own.top_k
+            found |= {"temperature": own.temperature, "top_k": top_k, "top_p": own.top_p}
+        return found
 
 
 class Qwen2(Causal):

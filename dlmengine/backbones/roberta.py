@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Backbone, Spec
-from dlmengine.backbones.config import ModelConfig, names
+from dlmengine.backbones.config import ModelConfig
 from dlmengine.backbones.weights import Weights
 from dlmengine.layers.norms import LayerNorm
 from dlmengine.layers.passes import Context, Pass
@@ -17,10 +17,6 @@ UNKNOWN_ID = 3
 
 
 class Config(ModelConfig):
-    harmless = ModelConfig.harmless | names(
-        "attention_probs_dropout_prob hidden_dropout_prob classifier_dropout output_past"
-    )
-
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt

@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from dlmengine.errors import LoadError, report_unknown_keys, validate
+from dlmengine.errors import LoadError, validate
 from dlmengine.io.files import read_json, reading
 
 CONFIG_FILE = "adapter_config.json"
@@ -23,6 +23,7 @@ HARMLESS = {
     *("layers_pattern", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
     *("eva_config", "corda_config", "lora_ga_config", "loftq_config", "ensure_weight_tying"),
 }
+MERGE = "Merge it with PEFT's merge_and_unload(), and load the result."
 
 
 class AdapterConfig(BaseModel):
@@ -51,8 +52,9 @@ class AdapterConfig(BaseModel):
     def read(cls, path: Path) -> "AdapterConfig":
         config = validate(cls, read_json(path), path)
         extra: dict[str, Any] = config.model_extra or {}
-        # PEFT saves every option, with null or false for those that are off.
-        report_unknown_keys(path, [key for key in extra.keys() - HARMLESS if extra[key]])
+        # PEFT saves only options that it reads, with null or false for those that are off.
+        if on := sorted(key for key in extra.keys() - HARMLESS if extra[key]):
+            raise LoadError(f"{path} turns on {', '.join(on)}, which dlmengine lacks. {MERGE}")
         return config
 
     def applied(self) -> list[object]:

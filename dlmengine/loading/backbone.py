@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from dlmengine.backbones.base import Backbone
-from dlmengine.backbones.families import build, parsed
+from dlmengine.backbones.families import build
 from dlmengine.backbones.weights import Manifest, RandomWeights, Weights
-from dlmengine.errors import LoadError, report_unknown_keys, unknown
+from dlmengine.errors import LoadError, unknown
 from dlmengine.io.hashing import digest
 from dlmengine.layers.packed import FORMATS
 from dlmengine.loading.checkpoint import Checkpoint
@@ -43,7 +43,6 @@ def load_backbone(
     format: str | None = None,
 ) -> tuple[Backbone, ModelIdentity]:
     outline, manifest = dry_run(checkpoint.config)
-    report_unknown_keys(f"{checkpoint.id}: config.json", parsed(checkpoint.config).unknown_keys())
     check_memory(checkpoint.id, manifest, device, dtype, format)
     check_tensors(checkpoint.id, manifest, checkpoint.shapes, outline.unused_tensors)
     checkpoint.check_ties(outline.ties)

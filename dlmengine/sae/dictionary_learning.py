@@ -7,25 +7,10 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, PositiveInt
 
-from dlmengine.errors import LoadError
+from dlmengine.errors import LoadError, validate
 from dlmengine.io.files import read_json
 from dlmengine.sae.model import SAE
-from dlmengine.sae.reading import batch_threshold, check_agree, exactly, layer_of, settings
-
-# How it was trained, and on what. `norm_factor` is already folded into the saved biases.
-_HARMLESS_IN_TRAINER = """
-    auxk_alpha decay_start device group_fractions group_sizes group_weights lm_name lr norm_factor
-    seed steps threshold_beta threshold_start_step top_k_aux trainer_class wandb_name warmup_steps
-"""
-_HARMLESS_IN_BUFFER = """
-    ctx_len d_submodule device dlm_mask_policy dlm_t_max dlm_t_min n_ctxs out_batch_size
-    refresh_batch_size
-"""
-
-
-class _Config(BaseModel):
-    trainer: dict[str, Any]
-    buffer: dict[str, Any] = {}
+from dlmengine.sae.reading import batch_threshold, check_agree, exactly, layer_of
 
 
 class _Trainer(BaseModel):
@@ -41,13 +26,17 @@ class _Buffer(BaseModel):
     io: Literal["in", "out"] = "out"
 
 
+class _Config(BaseModel):
+    trainer: _Trainer
+    buffer: _Buffer = _Buffer()
+
+
 def read(path: Path) -> SAE:
     where = path.with_name("config.json")
     if path.parent.name == "checkpoints" and not where.exists():
         where = path.parent.with_name("config.json")
-    config = settings(_Config, read_json(where), (), where)
-    trainer = settings(_Trainer, config.trainer, _HARMLESS_IN_TRAINER.split(), f"{where} (trainer)")
-    buffer = settings(_Buffer, config.buffer, _HARMLESS_IN_BUFFER.split(), f"{where} (buffer)")
+    config = validate(_Config, read_json(where), where)
+    trainer, buffer = config.trainer, config.buffer
     label = (trainer.submodule_name or "").lower()
     if re.search("mlp|attn|attention|embed|resid_mid", label):
         raise LoadError(f"{path} reads {trainer.submodule_name}, not the residual stream.")

@@ -9,12 +9,11 @@ from pathlib import Path
 from pydantic import BaseModel, PositiveInt
 from safetensors import safe_open
 
-from dlmengine.errors import LoadError, check_format
+from dlmengine.errors import LoadError, check_format, validate
 from dlmengine.io.files import PathLike, read_tensors, reading
 from dlmengine.io.hub import download_matching, split_hub_path
 from dlmengine.sae import dictionary_learning, saelens, sparsify
 from dlmengine.sae.model import FILE_NAME, FORMAT, SAE, Normalization
-from dlmengine.sae.reading import settings
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +98,7 @@ class _Own(BaseModel):
 def _read_own(path: Path) -> SAE:
     tensors, metadata = read_tensors(path)
     check_format(metadata.get("format"), FORMAT, path)
-    config = settings(_Own, metadata, ["format"], path)
+    config = validate(_Own, metadata, path)
     return SAE(**tensors, **config.model_dump())  # type: ignore[arg-type]
 
 

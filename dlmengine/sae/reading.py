@@ -1,25 +1,16 @@
 """What the readers of other libraries' SAEs share."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
-from dlmengine.errors import LoadError, Schema, report_unknown_keys, validate
-
-
-def settings(schema: type[Schema], raw: Any, harmless: Collection[str], where: object) -> Schema:
-    """Each key is applied (it is in `schema`), known to be harmless, or reported."""
-    config = validate(schema, raw, where)
-    report_unknown_keys(where, raw.keys() - schema.model_fields.keys() - set(harmless))
-    return config
+from dlmengine.errors import LoadError
 
 
 def exactly(tensors: dict[str, Tensor], names: list[str], path: Path) -> list[Tensor]:
     """An extra tensor means extra maths, so it is refused like a missing one."""
-    for name in sorted(set(tensors) ^ set(names)):
+    if name := min(set(tensors) ^ set(names), default=None):
         fault = "is missing" if name in names else "belongs to maths that dlmengine lacks"
         raise LoadError(f"{path}: the tensor {name} {fault}.")
     return [tensors[name].float().contiguous() for name in names]

@@ -6,11 +6,10 @@ from typing import Literal
 
 from pydantic import BaseModel, PositiveInt
 
+from dlmengine.errors import validate
 from dlmengine.io.files import read_json, read_tensors
 from dlmengine.sae.model import SAE
-from dlmengine.sae.reading import check_agree, exactly, layer_of, settings
-
-_HARMLESS = ("expansion_factor", "normalize_decoder", "multi_topk")  # read only in training
+from dlmengine.sae.reading import check_agree, exactly, layer_of
 
 
 class _Config(BaseModel):
@@ -25,7 +24,7 @@ class _Config(BaseModel):
 
 def read(path: Path) -> SAE:
     config_path = path.with_name("cfg.json")
-    config = settings(_Config, read_json(config_path), _HARMLESS, config_path)
+    config = validate(_Config, read_json(config_path), config_path)
     names = ["encoder.weight", "encoder.bias", "W_dec", "b_dec"]
     w_enc, b_enc, w_dec, b_dec = exactly(read_tensors(path)[0], names, path)
     check_agree(path, d_in=(config.d_in, len(b_dec)), num_latents=(config.num_latents, len(b_enc)))
