@@ -24,7 +24,12 @@ from dlmengine.loading.digest import CheckpointDigest
 from dlmengine.loading.opening import check_graphs, open_checkpoint
 from dlmengine.loading.recipe import load_recipe
 from dlmengine.loading.saes import Saes
-from dlmengine.loading.tokenizer import is_chat_tuned, load_tokenizer, name_special_tokens
+from dlmengine.loading.tokenizer import (
+    is_chat_tuned,
+    load_tokenizer,
+    name_special_tokens,
+    with_end_token,
+)
 from dlmengine.rewriting.rewrite import (
     SHARE,
     TEMPERATURE,
@@ -36,7 +41,7 @@ from dlmengine.rewriting.rewrite import (
 from dlmengine.runtime import Row
 from dlmengine.runtime.capture import Capturer
 from dlmengine.runtime.runner import PACKS_KEPT, MakeCapturer, Runner
-from dlmengine.sampling import Keywords
+from dlmengine.sampling import Keywords, Sampling
 from dlmengine.steering import Pack
 from dlmengine.steering.pack import FILE_NAME
 from dlmengine.steering.records import ModelIdentity
@@ -52,6 +57,12 @@ logger = logging.getLogger(__name__)
 
 Prompts = Prompt | Request | Sequence[Prompt | Request]
 
+ASK_CHAT = (
+    "{} has a chat template, as base models often do, and its files do not say whether it is tuned "
+    'for chat. Load it with prompt_format="chat" or "plain" (--prompt-format), or pass chat=True '
+    "or False (--chat, --no-chat)."
+)
+
 
 class Engine:
     """Make one with `Engine.load`. Several threads may call it at once."""
@@ -63,7 +74,7 @@ class Engine:
         tokenizer: Any = None,
         *,
         pack: Pack | None = None,
-        chat: bool = False,
+        chat: bool | None = False,
         source: str | None = None,
         loading: Mapping[str, Any] = {},
         capturer: MakeCapturer | None = None,
@@ -73,7 +84,8 @@ class Engine:
         self.source = source or identity.id  # what `load` opens the model by
         self.loading = dict(loading)  # the options of `load` that change the output, but for dtype
         self.recipe = load_recipe(model.spec.family).for_model(model)
-        self.sampling = self.recipe.sampling.updated({"chat": True} if chat else {})
+        self._chat = chat  # whether it is tuned for chat; None if nothing says
+        self.sampling = self._default_sampling(bool(chat))
         self.codec = Codec(tokenizer, model.spec, self.recipe.text_start, self.recipe.template)
         self.runner = Runner(model, self._probe, capturer)
         # What `steer` uses unless a call names another. `Any` stands for None, so that type
@@ -94,13 +106,17 @@ class Engine:
         weights: str | None = None,
         recipe: str | None = None,
         mask_id: int | None = None,
+        block_size: int | None = None,
+        prompt_format: str | None = None,
+        base: PathLike | None = None,
     ) -> "Engine":
         """Load a folder, a hub id, or a name from docs/models.md. The default is roberta.
 
         The default is CUDA in bfloat16 where it can be had, and otherwise the CPU in float32.
         `graphs` replays each forward pass as a CUDA graph. `weights` is int8 or int4, to round
-        the matrices while loading: docs/weights.md has what that saves and costs. `recipe` and
-        `mask_id` are for checkpoints whose files do not say.
+        the matrices while loading: docs/models.md has what that saves and costs. `recipe`,
+        `mask_id`, `block_size` and `prompt_format` ("chat" or "plain") are for checkpoints whose
+        files do not say. `base` is an adapter's base model, if that has moved.
         """
         place = choose_device(device)
         precision, weights = choose_dtype(dtype, place), choose_format(weights)
@@ -109,25 +125,34 @@ class Engine:
         if pack is not None and not isinstance(pack, Pack):
             pack = Pack.load(pack)  # first, as it fails sooner
 
-        checkpoint, chosen = open_checkpoint(model, revision, recipe, mask_id)
+        checkpoint, chosen = open_checkpoint(model, revision, recipe, mask_id, block_size, base)
         check_graphs(checkpoint.config, graphs)
         tokenizer = load_tokenizer(checkpoint, chosen)
+        chat = is_chat_tuned(checkpoint, tokenizer, chosen, prompt_format)
         if getattr(tokenizer, "mask_token_id", None) is not None:
             checkpoint.config.setdefault("mask_token_id", tokenizer.mask_token_id)
         backbone, identity = load_backbone(checkpoint, place, precision, format=weights)
         if tokenizer is not None:
+            backbone.spec = with_end_token(backbone.spec, tokenizer)
             name_special_tokens(tokenizer, backbone.spec)
         if pack is None and chosen.shipped_pack:
             shipped = Pack.load(chosen.shipped_pack)
             pack = shipped if shipped.model and shipped.model.matches(identity) else None
-        loading = {"weights": weights, "recipe": recipe, "mask_id": mask_id}
+        loading = {
+            "weights": weights,
+            "recipe": recipe,
+            "mask_id": mask_id,
+            "block_size": block_size,
+            "prompt_format": prompt_format,
+            "base": base and checkpoint.base.location,
+        }
         engine = cls(
             backbone,
             identity,
             tokenizer,
             pack=pack,
-            chat=is_chat_tuned(checkpoint, tokenizer, chosen),
-            source=checkpoint.id if checkpoint.revision else str(checkpoint.folder.resolve()),
+            chat=chat,
+            source=checkpoint.location,
             loading={name: value for name, value in loading.items() if value is not None},
             capturer=Capturer if graphs else None,
             files=CheckpointDigest(checkpoint, tokenizer),
@@ -173,7 +198,7 @@ class Engine:
         """Return one sample for each prompt, in order. docs/generating.md has the keywords.
 
         With `verify`, a row is made again until its poles' judges give it that confidence, up to
-        `tries` times: see docs/verifying.md.
+        `tries` times: see docs/batch-jobs.md.
         """
         options = self.options(steer, schedule, seed, pack, sampling)
         verifier = Verifier(self, options, VerifyOptions(verify, tries, judge))
@@ -289,7 +314,10 @@ class Engine:
         keywords: Mapping[str, Any] | None = None,
     ) -> Options:
         """What the rows of one call share, checked. For this package's own use."""
-        sampling = self.sampling.updated(keywords or {}, self.recipe.fast)
+        keywords = keywords or {}
+        is_answer = self._chat is None and keywords.get("chat") is True
+        defaults = self._default_sampling(True) if is_answer else self.sampling
+        sampling = defaults.updated(keywords, self.recipe.fast)
         self.recipe.check(sampling, self.model.spec)
         check_stops(sampling, self.codec)
         chosen = self.pack if pack is None else self._opened(pack)
@@ -302,13 +330,14 @@ class Engine:
         return Options(
             self.codec,
             sampling,
-            frozenset(keywords or ()),
+            frozenset(keywords),
             self.checked_pack(chosen),
             no_pack,
             steer,
             "uniform" if schedule is None else schedule,
             None if seed is None else whole_number("seed", seed, 0, MAX_SEED),
             self.recipe.rules,
+            ASK_CHAT.format(self.identity.id) if self._chat is None else None,
         )
 
     def checked_pack(self, pack: Pack | None) -> Pack | None:
@@ -327,6 +356,10 @@ class Engine:
                 f"those of {own.id}. To try it anyway, pass Pack.load(...).for_any_model()."
             )
         return pack
+
+    def _default_sampling(self, chat: bool) -> Sampling:
+        recipe = self.recipe
+        return recipe.sampling.updated(recipe.chat_sampling | {"chat": True} if chat else {})
 
     def _opened(self, pack: PathLike | Pack) -> Pack:
         """A file is read again only once it has changed, so its weights stay on the device."""

@@ -50,5 +50,5 @@ def whole_checkpoint(recipe, folder):
         return add_tokenizer(write_random_checkpoint(folder, TINY_CAUSAL))
     source = DATA / recipe.removesuffix(".1")
     return add_tokenizer(
-        copy_checkpoint(source, folder, dlmengine_recipe=recipe, mask_token_id=MASK)
+        copy_checkpoint(source, folder, dlmengine_recipe=recipe, mask_token_id=MASK, block_size=4)
     )

@@ -7,13 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from block_support import TINY_CAUSAL
 from safetensors.torch import save_file
-from support import DATA, MODELS, add_tokenizer, copy_checkpoint
+from support import DATA, MODELS, add_tokenizer, copy_checkpoint, write_random_checkpoint
 from torch.testing import assert_close
 
 from dlmengine import Engine, Pack
 from dlmengine.backbones.families import parsed
-from dlmengine.errors import LoadError
+from dlmengine.errors import InputError, LoadError
 from dlmengine.loading import tensors as tensor_files
 from dlmengine.loading.checkpoint import Checkpoint
 
@@ -226,10 +227,12 @@ def test_lora_merges_into_the_weights_beside_it_or_its_bases(
         ({"use_dora": True}, {}, "use_dora"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights is 'pissa'"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern"),
-        ({}, {"model.embed_tokens.lora_embedding_A": torch.ones(4, 96)}, "lora_embedding_A"),
+        ({"use_new_variant": True}, {}, "turns on use_new_variant"),
+        ({}, {"model.embed_tokens.lora_embedding_A": torch.ones(4, 96)}, "no lora_B"),
         ({}, {"lm_head.lora_A.weight": torch.ones(4, 32)}, "no lora_B"),
-        ({}, {"lm_head.weight": torch.ones(99, 32)}, "made for another model"),
-        ({"base_model_name_or_path": "./gone"}, {}, "adapter whose base cannot be had.*gone"),
+        ({}, {"lm_head.weight": torch.ones(96, 16)}, "made for another model"),
+        ({}, {"lm_head.weight": torch.ones(99, 32)}, r"embed_tokens.weight is \[96, 32\]"),
+        ({"base_model_name_or_path": "./gone"}, {}, "base cannot be had.*gone.*--base"),
         ({"base_model_name_or_path": None}, {}, "names no model"),
     ],
 )
@@ -247,3 +250,51 @@ def test_half_an_adapter_is_refused(tmp_path, lost):
     (folder / lost).unlink()
     with pytest.raises(LoadError, match=f"{lost} is missing"):
         logits(folder)
+
+
+def test_a_base_that_has_moved_can_be_named(tmp_path):
+    tensors = add_adapter(
+        tmp_path / "m", tensors_of(DATA / "dream"), lambda name: 2, base_model_name_or_path="./gone"
+    )
+    engine = Engine.load(tmp_path / "m", device="cpu", base=DATA / "dream")
+    again = Engine.load(engine.source, device="cpu", **engine.loading)
+    assert_close(again.logits(IDS), logits(saved(tmp_path / "x", DATA / "dream", tensors)), **CLOSE)
+    with pytest.raises(InputError, match="base is for adapters"):
+        Engine.load(DATA / "dream", base=DATA / "dream")
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("case", ["head", "embedding", "added", "tokens", "lora"])
+def test_an_adapter_may_change_the_embedding_and_the_head(tmp_path, case, is_tied):
+    base = write_random_checkpoint(
+        tmp_path / "base", TINY_CAUSAL | {"tie_word_embeddings": is_tied}
+    )
+    tensors, name, config = tensors_of(base), "model.embed_tokens", {}
+    table = tensors[f"{name}.weight"]
+    head = tensors.get("lm_head.weight", table)
+    new, other = torch.randn(2, 99, 32, generator=torch.Generator().manual_seed(0)) / 4
+    if case == "head":
+        extra = {"lm_head.weight": new[:96], "lm_head.modules_to_save.weight": new[:96]}
+        extra["lm_head.original_module.weight"], head = head, new[:96]
+    elif case == "embedding":
+        config["modules_to_save"], table = ["embed_tokens"], new[:96]
+        extra = {f"{name}.weight": table}
+    elif case == "added":
+        table, head = new, new if is_tied else other
+        extra = {f"{name}.weight": table, "lm_head.weight": head}
+    elif case == "tokens":
+        config["trainable_token_indices"] = [5, 7]
+        extra = {f"{name}.token_adapter.trainable_tokens_delta": new[:2]}
+        table = table.index_copy(0, torch.tensor([5, 7]), new[:2])
+        head = table if is_tied else head
+    else:
+        down, up = new[:96, :4].T, other[:4].T
+        extra = {f"{name}.lora_embedding_A": down, f"{name}.lora_embedding_B": up}
+        table = table + 2 * (up @ down).T
+    extra = {key: tensor.contiguous().clone() for key, tensor in extra.items()}
+    config["base_model_name_or_path"] = str(base)
+    merged = add_adapter(tmp_path / "m", tensors, lambda name: 2, extra, **config)
+    merged = {key: merged[key] if key not in extra else tensors[key] for key in tensors}
+    merged |= {f"{name}.weight": table.clone(), "lm_head.weight": head.clone()}
+    whole = saved(tmp_path / "x", base, merged, tie_word_embeddings=False, vocab_size=len(table))
+    assert_close(logits(tmp_path / "m"), logits(whole), **CLOSE)

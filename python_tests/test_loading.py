@@ -9,13 +9,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 from support import DATA, MODELS, PAPER_MODELS, copy_checkpoint, random_pack
 
 from dlmengine import Engine, Error
 from dlmengine.errors import LoadError
-from dlmengine.loading import checkpoint, tokenizer
+from dlmengine.loading import checkpoint, device
 from dlmengine.loading.backbone import dry_run
 from dlmengine.loading.checkpoint import Checkpoint
 from dlmengine.loading.recipe import load_recipe, locate
@@ -147,6 +146,25 @@ def test_a_model_too_large_gets_both_sizes(tmp_path, monkeypatch):
         load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "usage", "prefix"),
+    [
+        ("0::/pod/app", "", "memory.max", "memory.current", ""),
+        ("4:memory:/pod/app", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, monkeypatch, line, folder, limit, usage, prefix):
+    (tmp_path / "own").write_text(f"1:cpu:/\n{line}\n")
+    for group, size in (("pod", "5000"), ("pod/app", "max")):
+        (at := tmp_path / folder / group).mkdir(parents=True)
+        stat = f"anon 9\n{prefix}inactive_file 200\n{prefix}active_file 30\n"
+        for name, text in ((limit, size), (usage, "4000"), ("memory.stat", stat)):
+            (at / name).write_text(text)
+    monkeypatch.setattr(device, "CGROUPS", tmp_path)
+    monkeypatch.setattr(device, "OWN_CGROUPS", tmp_path / "own")
+    assert device.free_memory(torch.device("cpu")) == 1230
+
+
 def test_layout_and_dtype_change_neither_logits_nor_fingerprint(tiny_engine, tmp_path):
     sharded = Checkpoint(DATA / "dream")
     tensors = {name: sharded.read(name).float() for name in sharded.contents}
@@ -184,26 +202,10 @@ def test_a_folder_loads_when_its_familys_tokenizer_cannot_be_fetched(monkeypatch
     def offline(repo, *_):
         raise LoadError(f"Cannot read {repo}")
 
-    monkeypatch.setattr(tokenizer, "served_commit", offline)
+    monkeypatch.setattr(checkpoint, "download_first", offline)
     monkeypatch.setitem(load_recipe("mdlm").config, "vocab_size", 65)
     assert load(DATA / "mdlm").tokenizer is None
     assert "token ids only" in caplog.text and "gpt2" in caplog.text
-
-
-@pytest.mark.parametrize("config", ["config.json", "adapter_config.json"])
-def test_a_repository_opens_at_the_commit_that_its_files_come_from(config, tmp_path, monkeypatch):
-    def one_file(repo, name, revision):
-        if name != config:
-            raise LocalEntryNotFoundError(name)
-        return tmp_path / "served" / name
-
-    def snapshot(repo, revision, **_):
-        return tmp_path / (revision or "newer")
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", one_file)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
-    source = checkpoint.Source("owner/model", None)
-    assert (source.revision, source.folder) == ("served", tmp_path / "served")
 
 
 def test_dreams_tokenizer_loads_without_its_code(tmp_path):
@@ -241,13 +243,11 @@ def test_names_a_bad_option(options, message):
         load(**{"source": DATA / "mdlm"} | options)
 
 
-def test_the_hub_path_fetches_only_what_is_needed(default_engine, monkeypatch, capfd):
-    asked, download = [], checkpoint.download
-    monkeypatch.setattr(checkpoint, "download", lambda *a: asked.append(a[1]) or download(*a))
+def test_a_cached_model_opens_in_silence(default_engine, capfd):
     found = Checkpoint("FacebookAI/roberta-base", default_engine.identity.revision)
-    assert [path.name for path in found.files] == asked == ["model.safetensors"]
+    assert [path.name for path in found.files] == ["model.safetensors"]
     assert len(found.revision) == 40
-    assert "Fetching" not in capfd.readouterr().err
+    assert not capfd.readouterr().err
 
 
 def test_offline_a_cached_model_opens_in_silence_and_another_is_named(default_engine):

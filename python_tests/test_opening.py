@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from block_support import MASK, whole_checkpoint
-from support import DATA, copy_checkpoint
+from block_support import MASK, TINY_CAUSAL, oracle_engine, whole_checkpoint
+from support import CHAT_TEMPLATE, DATA, add_tokenizer, copy_checkpoint, write_random_checkpoint
 
 from dlmengine import Engine, Error
 from dlmengine.backbones.families import parsed
@@ -47,9 +47,10 @@ def test_the_tokenizer_gives_the_mask_and_the_end_of_a_turn(tmp_path):
     )
     assert (spec.mask_id, spec.end_ids) == (7, (156892, 8))
     files = {"added_tokens.json": {"<MASK>": 151670, "<|MASK|>": 151669, "<|im_end|>": 151645}}
-    spec = opened(tmp_path / "b", "sdar", files)
+    spec = opened(tmp_path / "b", "sdar", files, block_size=8)
+    assert spec.block == 8
     assert (spec.mask_id, spec.end_ids) == (151669, (151643, 151645))
-    assert opened(tmp_path / "c", "sdar", files, mask_id=5).mask_id == 5
+    assert opened(tmp_path / "c", "sdar", files, mask_id=5, block_size=4).mask_id == 5
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,9 @@ def test_the_tokenizer_gives_the_mask_and_the_end_of_a_turn(tmp_path):
         ("mine", "sdar", {}, {"recipe": "llada2"}, "takes the recipe 'sdar', not 'llada2'"),
         ("mine", "sdar", {}, {"recipe": "sdr"}, "Unknown recipe 'sdr'. Did you mean 'sdar'"),
         ("mine", "sdar", {}, {"mask_id": -1}, "mask_id must be from 0"),
-        ("mine", "sdar", {}, {"mask_id": 151936}, "151936 is not in the vocabulary"),
+        ("sdar-wiki-b16", "sdar", {}, {"mask_id": 5}, "Give block_size="),
+        ("mine", "causal", {}, {"block_size": 4}, "block_size is for SDAR"),
+        ("sdar", "sdar", {}, {"mask_id": 151936}, "151936 is not in the vocabulary"),
         ("mine", "causal", {}, {"mask_id": 5}, "no mask token that mask_id could set"),
         ("LLaDA2.2-mini", "llada2", {}, {}, "is LLaDA 2.2"),
         ("LLaDA2.1-mine", "llada2", {"expert_capacity": 48}, {}, "is LLaDA 2.2"),
@@ -109,3 +112,69 @@ def test_gemma_reads_the_config_that_transformers_saves_and_its_sampler(tmp_path
     assert (engine.sampling.steps, engine.sampling.block) == (7, 8)
     rules = engine.recipe.rules
     assert (rules.coldest, rules.hottest, rules.entropy_bound) == (0.2, 0.8, 3)
+
+
+def with_template(folder, family="llada", template=CHAT_TEMPLATE, **config):
+    if family in ("llada", "dream"):
+        return add_tokenizer(copy_checkpoint(DATA / family, folder, **config), template)
+    config = TINY_CAUSAL | {"model_type": family} | config
+    return add_tokenizer(write_random_checkpoint(folder, config), template)
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "is_chat"),
+    [
+        ("LLaDA-8B-Instruct", {}, True),
+        ("LLaDA-8B-Base", {}, False),
+        ("llada-instruct", {"template": None}, False),
+        ("mine", {"dlmengine_prompt_format": "chat"}, True),
+        ("mine", {"family": "llama"}, True),
+        ("mine", {"family": "qwen3", "template": CHAT_TEMPLATE + "<|91|>"}, True),
+        ("Qwen2.5-0.5B", {"family": "qwen2", "template": CHAT_TEMPLATE + "<|91|>"}, False),
+    ],
+)
+def test_chat_is_decided_by_the_files_or_a_published_name(tmp_path, caplog, name, files, is_chat):
+    engine = Engine.load(with_template(tmp_path / name, **files), device="cpu")
+    found, wanted = (engine.generate("a", length=4, seed=0, **k) for k in ({}, {"chat": is_chat}))
+    assert engine.sampling.chat is is_chat and found == wanted and not caplog.text
+
+
+def test_otherwise_a_text_prompt_asks(tmp_path):
+    folder, ask = with_template(tmp_path / "llada-wiki-it"), {"length": 4, "seed": 0}
+    engine = Engine.load(folder, device="cpu")
+    with pytest.raises(Error, match=r"llada-wiki-it has a chat template.*--prompt-format"):
+        engine.generate("a", **ask)
+    assert len(engine.generate([[5], "a[MASK]", [{"role": "user", "content": "a"}]], **ask)) == 3
+    for kind in ("chat", "plain"):
+        told = Engine.load(folder, device="cpu", prompt_format=kind)
+        assert told.generate("a", **ask) == engine.generate("a", chat=kind == "chat", **ask)
+    with pytest.raises(Error, match="Unknown prompt format 'caht'"):
+        Engine.load(folder, prompt_format="caht")
+
+
+def test_chat_checkpoints_get_their_authors_settings(tmp_path):
+    llada = Engine.load(with_template(tmp_path / "LLaDA-1.5")).sampling
+    assert (llada.length, llada.block, llada.temperature) == (128, 32, 0)
+    dream = Engine.load(with_template(tmp_path / "Dream-v0-Instruct-7B", "dream")).sampling
+    assert (dream.temperature, dream.top_p, dream.order) == (0.2, 0.95, "entropy")
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("llada", 70), ("dream", 70), ("qwen3-mdlm", 140), ("qwen3-bd3lm", 140)]
+)
+def test_steps_follow_the_length(tiny_engine, name, length):
+    engine = oracle_engine(name) if "qwen" in name else tiny_engine(name)
+    assert engine.sampling.steps is None
+    assert engine.generate([5, 9], length=length, seed=0, ban_eos=True)[0].passes == length
+
+
+def test_the_tokenizers_end_token_ends_a_row(tmp_path):
+    folder, ask = with_template(tmp_path, "qwen3", None), {"length": 6, "temperature": 0}
+    engine = Engine.load(folder, device="cpu")
+    end = engine.generate([5], **ask)[0].tokens[2]
+    settings = {"eos_token": engine.tokenizer.convert_ids_to_tokens(end)}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    engine = Engine.load(folder, device="cpu")
+    [sample] = engine.generate([5], **ask)
+    assert engine.model.spec.end_ids == (91, end)
+    assert sample.finish_reason == "stop" and sample.passes <= 3

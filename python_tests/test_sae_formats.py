@@ -255,7 +255,7 @@ def test_a_hub_path_fetches_one_folder(monkeypatch):
         asked.extend(f"{repo}/{pattern}" for pattern in patterns)
         return DATA / "sae" / "sparsify_topk"
 
-    monkeypatch.setattr(formats, "download_matching", fetch)
+    monkeypatch.setattr(formats, "download_existing", fetch)
     sae = load_sae("owner/repo/layers.1")
     assert (sae.layer, sae.location) == (1, "owner/repo/layers.1")
     assert {name.rpartition("/")[0] for name in asked} == {"owner/repo/layers.1"}

@@ -1,10 +1,15 @@
 """Downloads from the Hugging Face hub."""
 
+import glob
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from dlmengine.errors import LoadError
 from dlmengine.io.files import PathLike, reading
+
+LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 def split_hub_path(source: PathLike, kind: str) -> tuple[str, str]:
@@ -16,30 +21,28 @@ def split_hub_path(source: PathLike, kind: str) -> tuple[str, str]:
 
 
 def download(repo: str, name: str, revision: str | None = None, repo_type: str = "model") -> Path:
-    from huggingface_hub import hf_hub_download
-
-    with reading(f"{name} from {repo}, which is not on disk and did not download"):
-        return Path(hf_hub_download(repo, name, revision=revision, repo_type=repo_type))
+    return download_first(repo, [name], revision, repo_type)
 
 
-def served_commit(repo: str, names: list[str], revision: str | None = None) -> str:
-    """The commit from which the first of `names` that the repository has is served. A mirror's
-    record of a branch can be ahead of its files, and then names a commit that it cannot list."""
+def download_first(
+    repo: str, names: list[str], revision: str | None = None, repo_type: str = "model"
+) -> Path:
+    """The first of `names` that the repository has or, offline, that the cache has."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    with reading(f"{repo}, which is not a folder and did not download"):
+    with _explained(repo, revision, names[0]):
         failures = []
         for name in names:
             try:
-                return Path(hf_hub_download(repo, name, revision=revision)).parent.name
+                return Path(hf_hub_download(repo, name, revision=revision, repo_type=repo_type))
             except EntryNotFoundError as failure:
                 failures.append(failure)
         raise failures[0]
 
 
-def download_matching(repo: str, patterns: list[str], revision: str | None = None) -> Path:
-    """Fetch whichever of `patterns` the repository has, and return its folder in the cache."""
+def download_existing(repo: str, names: Iterable[str], revision: str | None = None) -> Path:
+    """Fetch those of `names` that the repository has, and return its folder in the cache."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -52,9 +55,34 @@ def download_matching(repo: str, patterns: list[str], revision: str | None = Non
         def display(self, msg: str | None = None, pos: int | None = None) -> Any:
             return self.unit == "B" and self.n > 0 and super().display(msg, pos)
 
-    with reading(f"{repo}, which is not a folder and did not download"):
+    patterns = [glob.escape(name) for name in names]
+    with _explained(repo, revision, "a file"):
         return Path(
             snapshot_download(
                 repo, revision=revision, allow_patterns=patterns, tqdm_class=BytesOnly
             )
         )
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None, name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    with reading(f"{name} from {repo}, which did not download"):
+        try:
+            yield
+        except errors.GatedRepoError as failure:
+            raise LoadError(
+                f"{repo} is gated. Ask for access on its page on the hub, then {LOG_IN}."
+            ) from failure
+        except errors.RepositoryNotFoundError as failure:
+            raise LoadError(
+                f"{repo} is neither on disk nor on the hub. Check the spelling or, if the "
+                f"repository is private, {LOG_IN}."
+            ) from failure
+        except errors.RevisionNotFoundError as failure:
+            raise LoadError(f"{repo} has no branch, tag or commit {revision!r}.") from failure
+        except errors.LocalEntryNotFoundError:
+            raise  # a subclass of the next, and its own message says why the hub was not reached
+        except errors.EntryNotFoundError as failure:
+            raise LoadError(f"{repo} has no {name}.") from failure

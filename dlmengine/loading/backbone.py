@@ -20,7 +20,7 @@ from dlmengine.steering.records import ModelIdentity
 
 logger = logging.getLogger(__name__)
 
-LEAST_FOR_INT4 = 10**9  # a rule of thumb: docs/weights.md has the cost for smaller models
+LEAST_FOR_INT4 = 10**9  # a rule of thumb: docs/models.md has the cost for smaller models
 
 
 def choose_format(weights: str | None) -> str | None:

@@ -1,16 +1,16 @@
 """A checkpoint's files, in a folder or on the hub. No code of theirs is fetched or run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from dlmengine.errors import LoadError
+from dlmengine.errors import InputError, LoadError
 from dlmengine.io.files import PathLike, read_json, reading
-from dlmengine.io.hub import download, download_matching, served_commit
+from dlmengine.io.hub import download, download_existing, download_first
 from dlmengine.loading import adapter
 from dlmengine.loading.tensors import TensorFiles
 
@@ -23,21 +23,19 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-CONFIG_FILES = ["config.json", "generation_config.json", adapter.CONFIG_FILE]
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+CONFIG_FILES = ["config.json", adapter.CONFIG_FILE]
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
     "chat_template.jinja",
 ]
+VOCABULARY_FILES = ["vocab.json", "merges.txt", "added_tokens.json"]  # in place of tokenizer.json
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Source:
-    """A folder, or a repository on the hub of which the small files have been fetched."""
+    """A folder, or a repository on the hub. A file is fetched only once it is needed."""
 
     def __init__(self, source: PathLike, revision: str | None) -> None:
         folder = Path(source).expanduser()
@@ -49,9 +47,10 @@ class Source:
         elif not isinstance(source, str) or source.startswith(("/", ".", "~")) or folder.exists():
             raise LoadError(f"There is no checkpoint folder at {source}.")
         else:
-            small = [*CONFIG_FILES, *WEIGHT_FILES[1::2], *TOKENIZER_FILES]
-            self.revision = served_commit(source, ["config.json", adapter.CONFIG_FILE], revision)
-            self.folder, self.id = download_matching(source, small, self.revision), source
+            # The other files come from this one's commit, even if the branch moves meanwhile.
+            self._config = download_first(source, CONFIG_FILES, revision)
+            self.folder, self.id = self._config.parent, source
+            self.revision = self.folder.name
 
     @property
     def name(self) -> str:
@@ -60,80 +59,92 @@ class Source:
         name = path.parts[-3] if path.parent.name == "snapshots" else path.name  # the hub's cache
         return name.rpartition("--")[2].casefold()
 
-    @cached_property
-    def weight_files(self) -> list[Path]:
-        reasons = []
-        for name in WEIGHT_FILES:
-            if name.endswith(".json"):
-                if (self.folder / name).is_file():
-                    return self._shards(self.folder / name)
-                continue
-            try:
-                path = self._fetch(name)
-            except LoadError as failure:
-                reasons.append(failure)
-                continue
-            if (self.folder / f"{name}.index.json").is_file():
-                logger.warning("%s: reading %s, and not the shard index beside it.", self.id, name)
-            return [path]
-        if any(self.folder.glob("*-of-*")):
-            raise LoadError(
-                f"{self.id} has shards, but their index, {WEIGHT_FILES[1]}, is missing."
-            )
-        raise LoadError(f"{self.id} has no weights that can be read. {reasons[0]}")
+    @property
+    def location(self) -> str:
+        """What opens it again, from any working directory."""
+        return self.id if self.revision else str(self.folder.resolve())
 
-    def _shards(self, index: Path) -> list[Path]:
-        with reading(index):
-            shards = sorted(set(read_json(index)["weight_map"].values()))
-        try:
-            return [self._fetch(Path(shard).name) for shard in shards]
-        except LoadError as failure:
-            raise LoadError(f"{failure} The index {index.name} lists it.") from None
+    def fetch(self, *names: str) -> list[Path]:
+        """Those of the files that exist. A download that fails is an error."""
+        paths = [self.folder / name for name in names]
+        if self.revision is not None and not all(path.is_file() for path in paths):
+            # With the config among them something matches, or the client would warn.
+            download_existing(self.id, [self._config.name, *names], self.revision)
+        return [path for path in paths if path.is_file()]
 
-    def _fetch(self, name: str) -> Path:
+    def first(self, names: Sequence[str]) -> Path:
+        for name in names:
+            if found := self.fetch(name):
+                return found[0]
+        return self.required(names[0])
+
+    def required(self, name: str) -> Path:
         if self.revision is not None:
             return download(self.id, name, self.revision)
         if not (self.folder / name).is_file():
             raise LoadError(f"{self.folder / name} is missing.")
         return self.folder / name
 
+    @cached_property
+    def has_tokenizer(self) -> bool:
+        """Asking fetches it."""
+        if self.folder / "tokenizer.json" in self.fetch(*TOKENIZER_FILES):
+            return True
+        return self.folder / "vocab.json" in self.fetch(*VOCABULARY_FILES)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        try:
+            path = self.first(WEIGHT_FILES)
+        except LoadError:
+            if self.revision is None and any(self.folder.glob("*-of-*")):
+                raise LoadError(
+                    f"{self.id} has shards, but their index, {WEIGHT_FILES[1]}, is missing."
+                ) from None
+            raise
+        if path.suffix != ".json":
+            if Path(f"{path}.index.json").is_file():
+                logger.warning("%s: reading %s, and not the shard index.", self.id, path.name)
+            return [path]
+        with reading(path):
+            shards = sorted({Path(shard).name for shard in read_json(path)["weight_map"].values()})
+        self.fetch(*shards)  # in parallel
+        try:
+            return [self.required(shard) for shard in shards]
+        except LoadError as failure:
+            raise LoadError(f"{failure} The index {path.name} lists it.") from None
+
 
 class Checkpoint(Source):
-    """Opening one reads its config. The weights are fetched only when first needed.
+    """Opening one reads its config and any adapter. The weights are fetched when first needed.
 
-    An adapter is merged into the weights beside it or, with none there, into those of its `base`.
+    An adapter is merged into the weights of `base`, those beside it, or those that it names.
     """
 
-    def __init__(self, source: PathLike, revision: str | None = None) -> None:
+    def __init__(
+        self, source: PathLike, revision: str | None = None, base: PathLike | None = None
+    ) -> None:
         super().__init__(source, revision)
-        self.base: Source = self
-        self.adapter_config = self._adapter_config()
-        if self.adapter_config is not None and not self._has_own_weights():
-            self.base = self._base(self.adapter_config)
+        self.fetch(*CONFIG_FILES)
+        self.adapter = self._open_adapter()
+        if self.adapter is None and base is not None:
+            raise InputError(f"base is for adapters, and {self.id} has no {adapter.CONFIG_FILE}.")
+        self.base = self if self.adapter is None else self._open_base(self.adapter.config, base)
         self.config = read_json(self.base.folder / "config.json")
-        if (generation := self.base.folder / "generation_config.json").is_file():
-            self.config["generation_config"] = read_json(generation)
+        for path in self.fetch("generation_config.json") or self.base.fetch(
+            "generation_config.json"
+        ):
+            self.config["generation_config"] = read_json(path)
+        if self.adapter is not None:
+            self.config = self.adapter.adapted_config(self.config)
 
     @property
-    def tokenizer_folder(self) -> Path:
-        has_own = any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json"))
-        return self.folder if has_own else self.base.folder
+    def tokenizer_folder(self) -> Path | None:
+        return next((each.folder for each in (self, self.base) if each.has_tokenizer), None)
 
     @property
     def files(self) -> list[Path]:
         return self.base.weight_files
-
-    @cached_property
-    def adapter_files(self) -> list[Path]:
-        if self.adapter_config is None:
-            return []
-        reasons = []
-        for name in adapter.WEIGHT_FILES:
-            try:
-                return [self._fetch(name)]
-            except LoadError as failure:
-                reasons.append(failure)
-        raise reasons[0]
 
     @cached_property
     def tensors(self) -> TensorFiles:
@@ -141,56 +152,63 @@ class Checkpoint(Source):
 
     @property
     def contents(self) -> dict[str, tuple[Path, tuple[int, ...]]]:
-        """Each tensor's file and shape."""
+        """Each stored tensor's file and shape."""
         return self.tensors.contents
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: shape for name, (_, shape) in self.contents.items()}
+        """Of the tensors that `read` gives."""
+        stored = {name: shape for name, (_, shape) in self.contents.items()}
+        return stored if self.adapter is None else self.adapter.adapted_shapes(stored)
 
     def read(self, name: str) -> Tensor:
-        tensor, path = self.tensors.read(name), self.contents[name][0]
-        if tensor.dtype not in FLOATS:
-            raise LoadError(f"{path}: {name} is quantised to {tensor.dtype}. Only floats load.")
-        return tensor if self._adapter is None else self._adapter.merged(name, tensor)
+        if self.adapter is None:
+            return self._read_stored(name)
+        stored = name if name in self.contents else self.adapter.untied[name]
+        return self.adapter.merged(name, self._read_stored(stored))
 
     def check_ties(self, ties: Mapping[str, str]) -> None:
         """The model uses each value in place of its key, which is right only if they agree."""
         for copy, original in ties.items():
-            if self._adapter is not None and (copy in self._adapter or original in self._adapter):
-                raise LoadError(f"The adapter changes {original} or {copy}, which are tied.")
-            if copy in self.shapes and not torch.equal(self.read(copy), self.read(original)):
+            if self.adapter is not None and self.adapter.unties(copy, original):
+                raise LoadError(
+                    f"The adapter changes {original} or {copy}, which this model needs tied."
+                )
+            if copy in self.contents and not torch.equal(*map(self._read_stored, (copy, original))):
                 raise LoadError(
                     f"{self.id}: tie_word_embeddings is true, but {copy} differs from {original}."
                 )
 
-    @cached_property
-    def _adapter(self) -> adapter.Adapter | None:
-        if self.adapter_config is None:
-            return None
-        return adapter.Adapter(self.adapter_config, self.adapter_files[0], self.shapes)
+    def _read_stored(self, name: str) -> Tensor:
+        tensor, path = self.tensors.read(name), self.contents[name][0]
+        if tensor.dtype not in FLOATS:
+            raise LoadError(f"{path}: {name} is quantised to {tensor.dtype}. Only floats load.")
+        return tensor
 
-    def _adapter_config(self) -> adapter.AdapterConfig | None:
+    def _open_adapter(self) -> adapter.Adapter | None:
         if (path := self.folder / adapter.CONFIG_FILE).is_file():
-            return adapter.AdapterConfig.read(path)
+            config = adapter.AdapterConfig.read(path)
+            return adapter.Adapter(config, self.first(adapter.WEIGHT_FILES))
         for name in adapter.WEIGHT_FILES:
             if (self.folder / name).is_file():
                 raise LoadError(f"{self.folder / name} is an adapter, but {path.name} is missing.")
         return None
 
-    def _has_own_weights(self) -> bool:
-        is_there = self.revision or any((self.folder / name).is_file() for name in WEIGHT_FILES)
-        return bool(is_there) and (self.folder / "config.json").is_file()
-
-    def _base(self, config: adapter.AdapterConfig) -> Source:
-        if not (source := config.base_model_name_or_path):
-            raise LoadError(f"{self.id} is an adapter, and base_model_name_or_path names no model.")
+    def _open_base(self, config: adapter.AdapterConfig, given: PathLike | None) -> Source:
+        has_config = (self.folder / "config.json").is_file()
+        if given is None and has_config and any(map(self.fetch, WEIGHT_FILES)):
+            return self
+        source, cure = given or config.base_model_name_or_path, "Name it with base= or --base."
+        if not source:
+            raise LoadError(
+                f"{self.id} is an adapter, and base_model_name_or_path names no model. {cure}"
+            )
         try:
-            base = Source(source, config.revision)
+            base = Source(source, None if given else config.revision)
         except LoadError as failure:
             raise LoadError(
-                f"{self.id} is an adapter whose base cannot be had. {failure}"
+                f"{self.id} is an adapter whose base cannot be had. {failure} {cure}"
             ) from None
-        if (base.folder / adapter.CONFIG_FILE).is_file():
+        if base.fetch(adapter.CONFIG_FILE):
             raise LoadError(f"The base of the adapter {self.id}, {source}, has an adapter too.")
         return base

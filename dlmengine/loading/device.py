@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import psutil
 import torch
@@ -13,6 +14,13 @@ from dlmengine.steering import op
 OLDEST_GPU = (7, 0)
 OLDEST_WITH_NVCC_13 = (7, 5)
 OLDEST_WITH_BFLOAT16 = (8, 0)
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# For versions 2 and 1: the files of the limit and the usage, and the prefix in memory.stat.
+CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 logger = logging.getLogger(__name__)
 
@@ -96,4 +104,24 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *_free_in_cgroups()])
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """Under a container's limits: those of this process's control group and of its parents."""
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers not in CGROUP_FILES:
+            continue
+        limit_file, usage_file, prefix = CGROUP_FILES[controllers]
+        own = Path(path.lstrip("/"))
+        for folder in (CGROUPS / controllers / each for each in (own, *own.parents)):
+            limit = folder / limit_file
+            if not limit.exists() or not (text := limit.read_text().strip()).isdigit():
+                continue
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            # The kernel drops cached files before it kills anything.
+            cached = sum(
+                int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive")
+            )
+            yield max(int(text) - int((folder / usage_file).read_text()) + cached, 0)

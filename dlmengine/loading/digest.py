@@ -12,7 +12,7 @@ import torch
 from dlmengine.backbones.families import parsed
 from dlmengine.errors import LoadError
 from dlmengine.io.hashing import digest, raw_bytes
-from dlmengine.loading.checkpoint import TOKENIZER_FILES, Checkpoint
+from dlmengine.loading.checkpoint import TOKENIZER_FILES, VOCABULARY_FILES, Checkpoint
 from dlmengine.loading.tensors import TensorFiles, file_version
 
 logger = logging.getLogger(__name__)
@@ -22,12 +22,11 @@ class CheckpointDigest:
     """Of a checkpoint that was just loaded. Its files are read again only for `value`."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
-        self.id, adapter = checkpoint.id, checkpoint.adapter_config
-        self.settings = [parsed(checkpoint.config).applied(), adapter and adapter.applied()]
-        self.weights = [checkpoint.files, checkpoint.adapter_files]
-        names = [] if tokenizer is None else TOKENIZER_FILES
-        self.texts = [p for name in names if (p := Path(tokenizer.name_or_path, name)).is_file()]
-        self.versions = {p: file_version(p) for p in [*checkpoint.adapter_files, *self.texts]}
+        self.id, adapter = checkpoint.id, checkpoint.adapter
+        self.settings = [parsed(checkpoint.config).applied(), adapter and adapter.config.applied()]
+        self.weights = [checkpoint.files, [adapter.path] if adapter else []]
+        self.texts = [] if tokenizer is None else _tokenizer_files(Path(tokenizer.name_or_path))
+        self.versions = {path: file_version(path) for path in [*self.weights[1], *self.texts]}
         self.versions |= checkpoint.tensors.versions
 
     @cached_property
@@ -42,6 +41,12 @@ class CheckpointDigest:
     def _check_unchanged(self) -> None:
         if any(file_version(path) != version for path, version in self.versions.items()):
             raise LoadError(f"The files of {self.id} changed after it was loaded: load it again.")
+
+
+def _tokenizer_files(folder: Path) -> list[Path]:
+    """Only those that are read, since a cache may or may not hold the others."""
+    names = TOKENIZER_FILES + ([] if (folder / "tokenizer.json").is_file() else VOCABULARY_FILES)
+    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def _hash_tensors(paths: list[Path]) -> dict[str, str]:

@@ -6,11 +6,12 @@ from typing import Any
 from dlmengine.backbones.families import RECIPE_KEY, config_class, model_type, parsed
 from dlmengine.errors import InputError, LoadError, unknown
 from dlmengine.io.files import PathLike, read_json, reading
-from dlmengine.limits import whole_number
+from dlmengine.limits import MAX_LENGTH, whole_number
 from dlmengine.loading.checkpoint import Checkpoint
 from dlmengine.loading.recipe import Recipe, load_recipe, locate, recipe_names
 
 MASK = re.compile(r"<\|?mask\|?>", re.IGNORECASE)
+PUBLISHED_SDAR = re.compile(r"sdar(?:-[\d.]+b-chat(?:-b(\d+))?)?")  # or the recipe's name
 
 
 def open_checkpoint(
@@ -18,11 +19,13 @@ def open_checkpoint(
     revision: str | None = None,
     recipe: str | None = None,
     mask_id: int | None = None,
+    block_size: int | None = None,
+    base: PathLike | None = None,
 ) -> tuple[Checkpoint, Recipe]:
     """The checkpoint's config is then whole. No weights are read."""
     if recipe is not None and recipe not in recipe_names():
         raise unknown("recipe", recipe, recipe_names())
-    checkpoint = Checkpoint(locate(model), revision)
+    checkpoint = Checkpoint(locate(model), revision, base and locate(base))
     config, names = checkpoint.config, [checkpoint.name, checkpoint.base.name]
     config_class(config, names)  # refuses what cannot run
     chosen = _recipe(checkpoint, recipe or config.get(RECIPE_KEY), names)
@@ -31,10 +34,12 @@ def open_checkpoint(
         config["mask_token_id"] = mask_id = whole_number("mask_id", mask_id, 0, 2**31)
     if chosen.end_of_turn is not None:
         _add_tokens(checkpoint, chosen, names)
-    # SDAR's checkpoints for other block sizes say so in their names.
-    sizes = [found[1] for name in names if (found := re.search(r"sdar.*-b(\d+)$", name))]
-    if chosen.name == "sdar" and sizes:
-        config.setdefault("block_size", int(sizes[0]))
+    if block_size is not None:
+        if chosen.name != "sdar":
+            raise InputError("block_size is for SDAR. Other models take block= as they generate.")
+        config["block_size"] = whole_number("block_size", block_size, 1, MAX_LENGTH)
+    if chosen.name == "sdar" and config.get("block_size") is None:
+        config["block_size"] = _sdar_block_size(checkpoint.id, names)
     if mask_id is not None and parsed(config).spec().mask_id != mask_id:
         raise InputError(f"{checkpoint.id} has no mask token that mask_id could set.")
     return checkpoint, chosen
@@ -67,6 +72,16 @@ def _recipe(checkpoint: Checkpoint, given: Any, names: list[str]) -> Recipe:
     )
 
 
+def _sdar_block_size(model: str, names: list[str]) -> int:
+    for name in names:
+        if found := PUBLISHED_SDAR.fullmatch(name):
+            return int(found[1] or 4)
+    raise LoadError(
+        f"The config of {model} does not say which block size it was trained with. Give "
+        "block_size= or --block-size: it is 4 for SDAR's checkpoints with no -b in their names."
+    )
+
+
 def _add_tokens(checkpoint: Checkpoint, recipe: Recipe, names: list[str]) -> None:
     config, tokens = checkpoint.config, _added_tokens(checkpoint)
     if config.get("eot_token_id") is None:
@@ -88,7 +103,7 @@ def _add_tokens(checkpoint: Checkpoint, recipe: Recipe, names: list[str]) -> Non
 
 def _added_tokens(checkpoint: Checkpoint) -> dict[str, int]:
     """From the files: a tokenizer gives a new id to a mask token that its settings misspell."""
-    folder = checkpoint.tokenizer_folder
+    folder = checkpoint.tokenizer_folder or checkpoint.base.folder
     with reading(f"the tokenizer in {folder}"):
         if (path := folder / "tokenizer.json").is_file():
             return {token["content"]: token["id"] for token in read_json(path)["added_tokens"]}

@@ -1,5 +1,6 @@
 """Each family's defaults, from models/NAME/recipe.toml."""
 
+import re
 import tomllib
 from functools import cache
 from pathlib import Path
@@ -29,13 +30,16 @@ class Recipe(BaseModel):
     name: str
     model: str  # the hub id that `name` stands for
     names: list[str] = []  # parts of checkpoints' names that tell it from its siblings
-    chat_names: list[str] = []  # checkpoints that are tuned for chat, and do not say so by name
+    # Patterns for the whole names of published checkpoints, without their owners.
+    chat_models: list[str] = []
+    base_models: list[str] = []
     tokenizer: str | None = None  # a hub id, where checkpoints ship none
     tokenizer_class: str  # used where there is no tokenizer.json
     text_start: int | None = None  # a token put before a text prompt
     end_of_turn: str | None = None  # if given, it and the mask are looked up in the tokenizer
     template: dict[str, Any] = {}  # variables for the chat template
     sampling: Sampling
+    chat_sampling: dict[str, Any] = {}  # what differs for a checkpoint that is tuned for chat
     fast: dict[str, Any]  # the keywords that `fast=True` stands for
     rules: Rules = Rules()
     learned_depths: tuple[float, float] = (0.1, 0.8)  # `learn` steers each block between these
@@ -52,6 +56,13 @@ class Recipe(BaseModel):
     def is_named(self, name: str) -> bool:
         return name == self.name or any(part.casefold() in name for part in self.names)
 
+    def is_chat_model(self, name: str) -> bool | None:
+        """None for a name that is not a published one."""
+        for is_chat, patterns in ((True, self.chat_models), (False, self.base_models)):
+            if any(re.fullmatch(pattern, name, re.IGNORECASE) for pattern in patterns):
+                return is_chat
+        return None
+
     def for_model(self, model: Backbone) -> "Recipe":
         """With the block size and the sampling settings that the checkpoint itself gives."""
         keywords = {name: v for name, v in model.defaults.items() if name in Sampling.model_fields}
@@ -59,9 +70,8 @@ class Recipe(BaseModel):
         if self.sampling.block is not None and model.spec.block is not None:
             keywords["block"] = model.spec.block
         sampling = self.sampling.updated(keywords)
-        return self.model_copy(
-            update={"sampling": sampling, "rules": self.rules.model_copy(update=rules)}
-        )
+        checked = validate(Rules, self.rules.model_dump() | rules, "generation_config.json")
+        return self.model_copy(update={"sampling": sampling, "rules": checked})
 
     def check(self, sampling: Sampling, spec: Spec) -> None:
         """Refuse the settings that this model cannot follow."""

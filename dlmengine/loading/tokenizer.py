@@ -1,36 +1,29 @@
 """A checkpoint's tokenizer, and whether its prompts go in the chat template."""
 
 import logging
-import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dlmengine.backbones import Spec
-from dlmengine.errors import LoadError
+from dlmengine.backbones.config import listed
+from dlmengine.backbones.families import model_type
+from dlmengine.errors import LoadError, unknown
 from dlmengine.io.files import read_json, reading
-from dlmengine.io.hub import download_matching, served_commit
-from dlmengine.loading.checkpoint import TOKENIZER_FILES, Checkpoint
+from dlmengine.loading.checkpoint import Checkpoint, Source
 from dlmengine.loading.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
+PROMPT_FORMATS = {"chat": True, "plain": False}
+PROMPT_FORMAT_KEY = "dlmengine_prompt_format"  # in a config
+
 
 def load_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Any:
     """Built from a named class, as the auto classes would want the checkpoint's own code."""
-    folder = checkpoint.tokenizer_folder
-    if not (folder / "tokenizer.json").is_file() and not (folder / "vocab.json").is_file():
-        sizes = [(c.get("vocab_size"), c.get("tokens")) for c in (checkpoint.config, recipe.config)]
-        if recipe.tokenizer is None or sizes[0] != sizes[1]:
-            return None
-        try:
-            commit = served_commit(recipe.tokenizer, ["tokenizer_config.json"])
-            folder = download_matching(recipe.tokenizer, TOKENIZER_FILES, commit)
-        except LoadError as failure:
-            if checkpoint.revision is not None:
-                raise
-            # A folder must load with no network.
-            logger.warning("Prompts and samples will be token ids only. %s", failure)
-            return None
+    folder = checkpoint.tokenizer_folder or _family_tokenizer(checkpoint, recipe)
+    if folder is None:
+        return None
 
     import transformers
 
@@ -43,6 +36,21 @@ def load_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Any:
             return kind.from_pretrained(folder, **_for_transformers_4(folder))
     finally:
         library.removeFilter(_is_not_about_the_class)
+
+
+def _family_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Path | None:
+    sizes = [(c.get("vocab_size"), c.get("tokens")) for c in (checkpoint.config, recipe.config)]
+    if recipe.tokenizer is None or sizes[0] != sizes[1]:
+        return None
+    try:
+        source = Source(recipe.tokenizer, None)
+        return source.folder if source.has_tokenizer else source.required("tokenizer.json").parent
+    except LoadError as failure:
+        if checkpoint.revision is not None:
+            raise
+        # A folder must load with no network.
+        logger.warning("Prompts and samples will be token ids only. %s", failure)
+        return None
 
 
 def _is_not_about_the_class(record: logging.LogRecord) -> bool:
@@ -69,19 +77,34 @@ def name_special_tokens(tokenizer: Any, spec: Spec) -> None:
             setattr(tokenizer, f"{role}_token", tokenizer.convert_ids_to_tokens(token))
 
 
-def is_chat_tuned(checkpoint: Checkpoint, tokenizer: Any, recipe: Recipe) -> bool:
-    """Base checkpoints ship a template too, so only the name can tell."""
-    if not getattr(tokenizer, "chat_template", None):
+def with_end_token(spec: Spec, tokenizer: Any) -> Spec:
+    """A fine-tune often changes the tokenizer's end token, and leaves the config's as it was."""
+    token = tokenizer.eos_token_id
+    if token is None or token >= spec.vocabulary or token == spec.mask_id:
+        return spec
+    return replace(spec, end_ids=listed(*spec.end_ids, token))
+
+
+def is_chat_tuned(
+    checkpoint: Checkpoint, tokenizer: Any, recipe: Recipe, prompt_format: str | None = None
+) -> bool | None:
+    """None if nothing says: many base checkpoints ship a chat template too."""
+    config, template = checkpoint.config, str(getattr(tokenizer, "chat_template", None) or "")
+    if (given := prompt_format or config.get(PROMPT_FORMAT_KEY)) is not None:
+        if str(given) not in PROMPT_FORMATS:
+            raise unknown("prompt format", given, PROMPT_FORMATS)
+        if given == "chat" and not template:
+            raise LoadError(f"{checkpoint.id} has no chat template.")
+        return PROMPT_FORMATS[given]
+    if not template:
         return False
-    name = f"{checkpoint.name} {checkpoint.base.name}"
-    words = set(re.split(r"[^a-z]+", name))
-    is_known = "base" not in words and any(known.casefold() in name for known in recipe.chat_names)
-    if is_known or words & {"instruct", "chat", "it", "sft"}:
+    if (known := recipe.is_chat_model(checkpoint.name)) is not None:
+        return known
+    # The base checkpoints of Llama and SmolLM have no template.
+    if recipe.is_chat_model(checkpoint.base.name) or model_type(config) == "llama":
         return True
-    if "base" not in words:
-        logger.warning(
-            "%s has a chat template, but its name does not say that it is tuned for chat, so text "
-            "prompts go in as they are. To use the template, pass chat=True or --chat.",
-            checkpoint.id,
-        )
-    return False
+    # A checkpoint that stops at the end of its template's turn was trained on turns.
+    sections = config, config.get("generation_config", {})
+    ends = listed(tokenizer.eos_token_id, *(each.get("eos_token_id") for each in sections))
+    spelled = tokenizer.convert_ids_to_tokens([token for token in ends if token < len(tokenizer)])
+    return any(text and text in template for text in ["eos_token", *spelled]) or None

@@ -1,6 +1,5 @@
 """Finds an SAE's files, and the reader for them: ours, or another library's."""
 
-import glob
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +10,7 @@ from safetensors import safe_open
 
 from dlmengine.errors import LoadError, check_format, validate
 from dlmengine.io.files import PathLike, read_tensors, reading
-from dlmengine.io.hub import download_matching, split_hub_path
+from dlmengine.io.hub import download_existing, split_hub_path
 from dlmengine.sae import dictionary_learning, saelens, sparsify
 from dlmengine.sae.model import FILE_NAME, FORMAT, SAE, Normalization
 
@@ -47,7 +46,7 @@ def _download(source: PathLike) -> Path:
         wanted = [path, *(folder / name for folder in path.parents[:2] for name in _CONFIGS)]
     else:
         wanted = [path / name for name in (*_READERS, *_CONFIGS)]
-    found = download_matching(repo, [glob.escape(file.as_posix()) for file in wanted]) / inside
+    found = download_existing(repo, [file.as_posix() for file in wanted]) / inside
     if not found.exists():
         raise LoadError(f"There is no SAE at {source}.")
     return found

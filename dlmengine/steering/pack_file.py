@@ -1,4 +1,4 @@
-"""A pack as one safetensors file. docs/formats.md describes it."""
+"""A pack as one safetensors file. docs/architecture.md describes it."""
 
 from pathlib import Path
 from typing import Annotated, Any
