@@ -3,6 +3,7 @@
 import copy
 import inspect
 import runpy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from support import ROOT, dense_shift, plain_hooks, random_pack, random_saes, wh
 from torch import nn
 from torch.testing import assert_close
 
-from dlmengine import Pack, Steering
+from dlmengine import Engine, Pack, Steering
 from dlmengine.errors import InputError
 
 PACK, SAES = random_pack(layers=[0, 1]), random_saes()
@@ -166,6 +167,32 @@ def test_a_compiled_model_follows_attach_update_and_exit():
 def test_names_a_mistake(llama, pack, model, message):
     with pytest.raises(InputError, match=message):
         Steering(pack).attach(model(llama))
+
+
+def test_a_pack_that_is_tied_to_a_model_fits_only_that_one(llama, tmp_path):
+    llama.save_pretrained(tmp_path)
+    identity = Engine.load(tmp_path, device="cpu").identity
+    tied, sibling = replace(PACK, model=identity), copy.deepcopy(llama)
+    older = replace(PACK, model=identity.model_copy(update={"embedding_sample": None}))
+    nn.init.normal_(sibling.get_input_embeddings().weight)
+    for pack, model in ((tied, llama.model), (tied, copy.deepcopy(llama).half()), (older, llama)):
+        Steering(pack).attach(model).close()
+    gpt2 = tiny_model("GPT2LMHeadModel")
+    for pack, model in ((tied, sibling), (tied, gpt2), (older, gpt2)):
+        with pytest.raises(InputError, match=f"made for another model: {identity.id}"):
+            Steering(pack).attach(model)
+        Steering(pack.for_any_model()).attach(model).close()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_blocks_may_be_on_several_devices():
+    blocks, steering = nn.ModuleList([nn.Linear(32, 32), nn.Linear(32, 32)]), Steering(PACK, STEER)
+    with steering.attach(blocks):
+        wanted = blocks[1](blocks[0](X))
+    blocks[1].cuda()
+    with steering.attach(blocks):
+        assert_close(blocks[1](blocks[0](X).cuda()).cpu(), wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.network

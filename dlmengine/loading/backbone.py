@@ -13,10 +13,11 @@ from dlmengine.backbones.families import build
 from dlmengine.backbones.weights import Manifest, RandomWeights, Weights
 from dlmengine.errors import LoadError, unknown
 from dlmengine.io.hashing import digest
+from dlmengine.layers.linear import Embedding
 from dlmengine.layers.packed import FORMATS
 from dlmengine.loading.checkpoint import Checkpoint
 from dlmengine.loading.device import free_memory
-from dlmengine.steering.records import ModelIdentity
+from dlmengine.steering.records import ModelIdentity, sample_embedding
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +118,7 @@ class StoredWeights(Weights):
         self.checkpoint = checkpoint
         self.samples: dict[str, list[float]] = {}
         self.columns: dict[str, str] = {}
+        self.embedding_sample: tuple[float, ...] | None = None
 
     def take(self, name: str, *shape: int) -> Tensor:
         # A copy, so that the file's pages are let go at once.
@@ -128,6 +130,10 @@ class StoredWeights(Weights):
     def borrow(self, name: str, *shape: int) -> Tensor:
         mapped = self._mapped(name)
         return mapped if self.bits else mapped.to(self.device, self.dtype).contiguous()
+
+    def embedding(self, name: str, vocabulary: int, width: int) -> Embedding:
+        self.embedding_sample = sample_embedding(self.checkpoint.read(name))
+        return super().embedding(name, vocabulary, width)
 
     def _mapped(self, name: str) -> Tensor:
         mapped = self.checkpoint.read(name)
@@ -144,4 +150,5 @@ class StoredWeights(Weights):
                 :16
             ],
             row_fingerprint=digest(self.columns),
+            embedding_sample=self.embedding_sample,
         )

@@ -4,12 +4,21 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from dlmengine.errors import InputError
+from dlmengine.steering.pack import Pack
+from dlmengine.steering.records import sample_embedding
 
 Blocks = nn.ModuleList | nn.Sequential | Sequence[nn.Module]
 Edit = Callable[[Any, int], Any]  # takes a block's output and its number
+
+# A pack of format 1 has no sample of its model's embedding, but could be made only for these.
+FORMAT_1_MODEL_TYPES = {
+    *("roberta", "mdlm", "llada", "dream", "llada2_moe", "sdar", "a2d-qwen3"),
+    *("diffusion_gemma", "llama", "qwen2", "qwen3"),
+}
 
 
 def blocks_of(model: nn.Module | Blocks, width: int, deepest: int) -> list[nn.Module]:
@@ -33,6 +42,26 @@ def blocks_of(model: nn.Module | Blocks, width: int, deepest: int) -> list[nn.Mo
             f"The pack steers layer {deepest}, counted from 0, but there are {len(blocks)} blocks."
         )
     return blocks
+
+
+def check_model(model: Any, pack: Pack) -> None:
+    """Refuse a transformers model other than the pack's own. A list of blocks cannot be told."""
+    if pack.model is None or not hasattr(model, "get_input_embeddings"):
+        return
+    wanted, table = pack.model.embedding_sample, model.get_input_embeddings().weight
+    if wanted is None:
+        fits = model.config.model_type.lower() in FORMAT_1_MODEL_TYPES
+    elif table.is_meta or table.dim() != 2 or not table.is_floating_point():
+        return  # offloaded, sharded or quantised
+    else:
+        found = sample_embedding(table)
+        # The tolerance is for rounding to another dtype.
+        fits = len(found) == len(wanted) and np.allclose(found, wanted, rtol=2**-6, atol=1e-6)
+    if not fits:
+        raise InputError(
+            f"{pack.name} was made for another model: {pack.model.id}, whose weights are not those "
+            f"of this {type(model).__name__}. To try it anyway, use pack.for_any_model()."
+        )
 
 
 def _transformers_blocks(model: Any, width: int) -> list[nn.Module]:

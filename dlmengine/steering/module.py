@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dlmengine.errors import InputError
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_STEPS, whole_number
 from dlmengine.steering import op
-from dlmengine.steering.attaching import Blocks, blocks_of, wrap
+from dlmengine.steering.attaching import Blocks, blocks_of, check_model, wrap
 from dlmengine.steering.pack import Pack
 from dlmengine.steering.resident import Constants, SteeredLayer
 from dlmengine.steering.schedule import Schedule, Steer, alpha_table, resolve
@@ -71,12 +71,18 @@ class Steering(Constants):
     def attach(self, model: nn.Module | Blocks) -> ExitStack:
         """Steer a transformers model, or a list of blocks, until `with` ends or `.close()`."""
         blocks = blocks_of(model, self._width, max(self._layers))
+        check_model(model, self._pack)
         steered = {layer: blocks[layer] for layer in self._layers}
-        devices = {p.device for b in steered.values() for p in b.parameters() if not p.is_meta}
-        if len(devices) > 1:
-            raise InputError(f"The steered blocks must share a device, and are on {devices}.")
+        devices = {
+            layer: device
+            for layer, block in steered.items()
+            if (device := next((p.device for p in block.parameters() if not p.is_meta), None))
+        }
         if devices:
-            self.to(devices.pop())
+            self.to(next(iter(devices.values())))
+        for layer, device in devices.items():
+            self._layers[layer].to(device)
+            op.check_once(self._layers[layer].w_dec.device)
         return wrap(steered, self._steered_beams)
 
     def set_step(self, step: int | Sequence[int] | Tensor) -> None:
@@ -116,22 +122,24 @@ class Steering(Constants):
     def _steered(self, x: Any, layer: int, mask: Tensor | None, has_beams: bool = False) -> Any:
         if type(x) in (tuple, list) and len(x) > 0:
             return type(x)([self._steered(x[0], layer, mask, has_beams), *x[1:]])
-        self._check(x, mask)
-        row, step = self._row_and_step(len(x), has_beams)
-        mask = None if mask is None else mask.bool()
         at = self._layers[layer]
+        self._check(x, mask, at.w_dec.device)
+        alpha, (row, step) = self.alpha, self._row_and_step(len(x), has_beams)
+        if alpha.device != x.device:  # the model's blocks are on several devices
+            alpha, row, step = (tensor.to(x.device) for tensor in (alpha, row, step))
+        mask = None if mask is None else mask.bool()
         # Even under no_grad, since a later backward pass would take an edit in place for none.
         if x.requires_grad:
-            return at.edited(x, self.alpha, row, step, mask)
+            return at.edited(x, alpha, row, step, mask)
         if x.dtype == torch.float64:
-            return x.copy_(at.edited(x, self.alpha, row, step, mask))
-        at.edit(x, self.alpha, row, step, mask)
+            return x.copy_(at.edited(x, alpha, row, step, mask))
+        at.edit(x, alpha, row, step, mask)
         if not torch.compiler.is_compiling():
             # Lets autograd notice that states it saved for a backward pass have changed.
             torch.autograd.graph.increment_version(x)
         return x
 
-    def _check(self, x: object, mask: object) -> None:
+    def _check(self, x: object, mask: object, device: torch.device) -> None:
         if not isinstance(x, Tensor):
             raise InputError(
                 f"States must be a tensor, or a tuple that starts with one, not {type(x).__name__}."
@@ -140,7 +148,7 @@ class Steering(Constants):
             raise InputError(f"States must be [B, L, {self._width}], not {list(x.shape)}.")
         if x.dtype not in _DTYPES:
             raise InputError(f"States must be {', '.join(op.DTYPES)} or float64, not {x.dtype}.")
-        if x.device != self.alpha.device:
+        if x.device != device:
             raise InputError(f"The states are on {x.device}: move Steering there with .to().")
         if mask is None:
             return

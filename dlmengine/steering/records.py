@@ -31,6 +31,9 @@ class ModelIdentity(Record):
     # Samples of the weights in bfloat16, so that a copy in any folder or dtype is the same model.
     fingerprint: str  # of the first values of each tensor
     row_fingerprint: str | None = None  # of the first value of each row; None in older files
+    # How the embedding's first column starts. Unlike a hash, it can be found in a model that
+    # names its tensors otherwise or has rounded them.
+    embedding_sample: tuple[float, ...] | None = None
 
     def matches(self, other: "ModelIdentity") -> bool:
         if self.fingerprint != other.fingerprint:
@@ -40,6 +43,10 @@ class ModelIdentity(Record):
         # The first values alone miss retrained embeddings, so hub models must share a name too.
         names = {model.id.split("/")[-1].lower() for model in (self, other) if model.revision}
         return len(names) < 2
+
+
+def sample_embedding(table: Tensor) -> tuple[float, ...]:
+    return tuple(table[:16, 0].bfloat16().nan_to_num().tolist())
 
 
 class SaeIdentity(Record):
