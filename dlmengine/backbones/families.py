@@ -44,14 +44,14 @@ def config_class(config: dict[str, Any], names: Sequence[str] = ()) -> type[Mode
         or (kind == "llada" and "num_experts" in config),
         "SDAR's MoE (sdar_moe)": kind == "sdar_moe",
     }
-    for name in filter(relatives.get, relatives):
+    if name := next(filter(relatives.get, relatives), None):
         raise LoadError(f"This checkpoint is {name}. dlmengine does not run that model.")
     if kind not in CONFIGS:
         raise LoadError(
             f"config.json: model_type is {config.get('model_type')!r}. "
             f"dlmengine runs these: {', '.join(CONFIGS)}."
         )
-    for key in filter(config.get, QUANTISED):
+    if key := next(filter(config.get, QUANTISED), None):
         method = config[key].get("quant_method") if isinstance(config[key], dict) else None
         raise LoadError(
             f"config.json has {key}: this checkpoint is quantised ({method or 'by another tool'}). "

@@ -1,6 +1,8 @@
 """`dlmengine info`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from dlmengine.cli import options
 from dlmengine.cli.output import print_table, say
@@ -14,26 +16,29 @@ if TYPE_CHECKING:
 
 def info(
     model: options.Model = None,
-    pack: options.PackSource = None,
+    packs: options.Packs = None,
     schedule: options.Schedule = None,
     recipe: options.RecipeName = None,
     mask_id: options.MaskId = None,
+    block_size: Annotated[int | None, Option(help="SDAR's, if its files do not say.")] = None,
+    base: Annotated[str | None, Option(help="An adapter's base model, if it has moved.")] = None,
 ) -> None:
     """Show the model, the pack's poles and the active kernel.
 
     It reads no weights. A --schedule is rated against each pole's measured sensitivity.
     """
     from dlmengine.loading.device import choose_device
-    from dlmengine.steering import Pack, op
+    from dlmengine.steering import op
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_schedule
 
     given = parse_schedule(schedule) if schedule else None
-    chosen = None if pack is None else Pack.load(pack)
+    chosen = options.load_packs(packs)
     if model is None and chosen is not None:
         say(f"Model: {chosen.model.id if chosen.model else f'any of width {chosen.width}'}")
     else:
-        chosen = _print_model(model, chosen, recipe, mask_id)
+        told = {"recipe": recipe, "mask_id": mask_id, "block_size": block_size, "base": base}
+        chosen = _print_model(model, chosen, told)
     say(f"Kernel: {op.kernel_name(choose_device(None))}")
 
     poles = [pole for a in chosen.attributes.values() for pole in a.poles] if chosen else []
@@ -48,9 +53,7 @@ def info(
         raise InputError("Rating a --schedule needs a pack from `dlmengine fit --sensitivity`.")
 
 
-def _print_model(
-    model: str | None, pack: "Pack | None", name: str | None, mask_id: int | None
-) -> "Pack | None":
+def _print_model(model: str | None, pack: "Pack | None", told: dict[str, Any]) -> "Pack | None":
     """Return the pack that goes with the model."""
     from dlmengine.loading.backbone import dry_run
     from dlmengine.loading.opening import open_checkpoint
@@ -59,15 +62,17 @@ def _print_model(
 
     source = locate(model)
     known = {recipe.model: recipe.config for recipe in map(load_recipe, recipe_names())}
-    config = known.get(str(source)) if name is None and mask_id is None else None
-    backbone, manifest = dry_run(config or open_checkpoint(source, None, name, mask_id)[0].config)
+    config = known.get(str(source)) if set(told.values()) == {None} else None
+    backbone, manifest = dry_run(config or open_checkpoint(source, **told)[0].config)
     spec, recipe = backbone.spec, load_recipe(backbone.spec.family).for_model(backbone)
     say(
         f"Model: {source} ({spec.family}): {manifest.parameters:,} parameters, "
         f"{spec.depth} layers of width {spec.width}, up to {spec.max_length:,} tokens"
     )
     defaults = recipe.sampling.model_dump(exclude_defaults=True)
-    say(f"Sampling: {', '.join(f'{name} {value}' for name, value in defaults.items())}")
+    for label, values in (("Sampling", defaults), ("If tuned for chat", recipe.chat_sampling)):
+        if values:
+            say(f"{label}: {', '.join(f'{name} {value}' for name, value in values.items())}")
 
     chosen = pack or (Pack.load(recipe.shipped_pack) if recipe.shipped_pack else None)
     if chosen is None:
@@ -84,8 +89,12 @@ def _print_model(
 def _print_pack(pack: "Pack") -> None:
     from dlmengine.steering.schedule import recommended
 
-    features = sum(len(layer.features) for layer in pack.layers.values())
-    say(f"Pack: {pack.name}: {features} features at layers {list(pack.layers)}, {pack.gate} gate")
+    vectors = sum(len(layer.dense_rows) for layer in pack.layers.values())
+    features = sum(len(layer.features) for layer in pack.layers.values()) - vectors
+    counts = {"features": features, "vectors": vectors}
+    held = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+    gate = f", {pack.gate} gate" if features else ""
+    say(f"Pack: {pack.name}: {held} at layers {list(pack.layers)}{gate}")
     say("\nRecommended strengths, by schedule:")
     print_table(
         ["attribute", "pole", "uniform", "adaptive", "optimal"],

@@ -119,6 +119,9 @@ class Adapter:
                 )
         if config.get("tie_word_embeddings") and self.unties(HEAD, EMBEDDING):
             changes["tie_word_embeddings"], self.untied = False, {HEAD: EMBEDDING}
+            for name in {HEAD, EMBEDDING} & self.whole.keys() & self.factors.keys():
+                # What lies under a LoRA was still the one shared table.
+                self.whole = dict.fromkeys((HEAD, EMBEDDING), self.whole[name]) | self.whole
         return config | changes
 
     def adapted_shapes(self, stored: Mapping[str, Shape]) -> dict[str, Shape]:
