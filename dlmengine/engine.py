@@ -337,6 +337,7 @@ class Engine:
             "uniform" if schedule is None else schedule,
             None if seed is None else whole_number("seed", seed, 0, MAX_SEED),
             self.recipe.rules,
+            ask_chat=ASK_CHAT.format(self.identity.id) if self._chat is None else None,
         )
 
     def checked_pack(self, pack: Pack | None) -> Pack | None:

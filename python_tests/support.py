@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from dlmengine import Pack, Request
 from dlmengine.loading.backbone import dry_run
+from dlmengine.loading.recipe import load_recipe
 from dlmengine.sae import SAE
 from dlmengine.steering import op
 from dlmengine.steering.records import Calibration, Pole
@@ -244,9 +245,16 @@ def copy_checkpoint(source, folder, **config):
     return folder
 
 
-def add_tokenizer(folder, chat_template=None):
-    """One token for each character, in lower case. Any other character reads as "?"."""
-    spec = dry_run(json.loads((folder / "config.json").read_text()))[0].spec
+def add_tokenizer(folder, chat_template=None, prompt_format="plain"):
+    """One token for each character, in lower case. Any other character reads as "?".
+
+    With a template, the config gets `prompt_format`, unless the folder has a published name.
+    """
+    config = json.loads((folder / "config.json").read_text())
+    spec = dry_run(config)[0].spec
+    if chat_template and load_recipe(spec.family).is_chat_model(folder.name) is None:
+        config = {"dlmengine_prompt_format": prompt_format} | config
+        (folder / "config.json").write_text(json.dumps(config))
     special = {i: f"<|{i}|>" for i in sorted({*spec.barred_ids, *spec.end_ids})}
     letters = iter(" ?.,:()" + string.ascii_lowercase + string.digits + GREEK_AND_CYRILLIC)
     vocabulary = {special.get(i) or next(letters): i for i in range(spec.vocabulary)}

@@ -116,9 +116,9 @@ def test_gemma_reads_the_config_that_transformers_saves_and_its_sampler(tmp_path
 
 def with_template(folder, family="llada", template=CHAT_TEMPLATE, **config):
     if family in ("llada", "dream"):
-        return add_tokenizer(copy_checkpoint(DATA / family, folder, **config), template)
+        return add_tokenizer(copy_checkpoint(DATA / family, folder, **config), template, None)
     config = TINY_CAUSAL | {"model_type": family} | config
-    return add_tokenizer(write_random_checkpoint(folder, config), template)
+    return add_tokenizer(write_random_checkpoint(folder, config), template, None)
 
 
 @pytest.mark.parametrize(

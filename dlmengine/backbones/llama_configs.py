@@ -172,9 +172,7 @@ class Causal(Config):
 
     def defaults(self) -> dict[str, object]:
         own = self.generation_config
-        found: dict[str, object] = {}
-        if own.repetition_penalty != 1:
-            found["repetition_penalty"] = own.repetition_penalty
+        found: dict[str, object] = {"repetition_penalty": own.repetition_penalty}
         if own.do_sample:
             top_k = self.vocab_size if own.top_k == 0 else own.top_k
             found |= {"temperature": own.temperature, "top_k": top_k, "top_p": own.top_p}
