@@ -18,7 +18,7 @@ def load(tmp_path):
         (path / "chat_template.jinja").write_text(CHAT_TEMPLATE)
         config = path / "tokenizer_config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-        return Engine.load(path, device="cpu")
+        return Engine.load(path, device="cpu", prompt_format="plain")
 
     return load
 
