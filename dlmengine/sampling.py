@@ -85,7 +85,7 @@ def _keyword(default: Any, description: str, **bounds: Any) -> Any:
 
 
 class Sampling(BaseModel):
-    """A new field's default must give the output of before: older records stand for it."""
+    """A new field must be off by default, since stored records that lack it are read as that."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
 

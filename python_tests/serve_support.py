@@ -93,7 +93,7 @@ def in_thread(engine, access=None, name=None, batch_size=8, queue=56, **options)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         client = Client(listener.getsockname()[1])
-        client.service = service
+        client.service, client.server, client.thread = service, server, thread
         try:
             yield client
         finally:

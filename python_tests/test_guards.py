@@ -85,10 +85,13 @@ def test_a_word_of_several_tokens_is_banned_in_every_order(default_engine, word)
         ("a bob", ["cat"], "", True),
         ("my cat", [" is"], " a cat", True),
         ("a", [" bulldog"], "", True),
+        ("a", [" b", "o", "w"], "", True),
     ],
 )
 def test_only_whole_generated_words_are_banned(default_engine, before, pieces, after, is_allowed):
-    assert is_writable(default_engine, before, pieces, after, ban=["cat", "dog*"]) == is_allowed
+    assert (
+        is_writable(default_engine, before, pieces, after, ban=["cat", "dog*", "box"]) == is_allowed
+    )
 
 
 def test_the_default_model_does_not_swear_unless_asked_to(default_engine):

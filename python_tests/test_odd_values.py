@@ -26,10 +26,11 @@ VALUES = st.recursive(
     max_leaves=4,
 )
 FAMILIES = st.sampled_from(list(MODELS))
+USUAL = st.sampled_from([1, 2, True, "sports"])  # so that more of them get as far as a pass
 
 
 def some_of(names):
-    return st.dictionaries(st.sampled_from(list(names)), VALUES, min_size=1, max_size=2)
+    return st.dictionaries(st.sampled_from(list(names)), USUAL | VALUES, min_size=1, max_size=2)
 
 
 def assert_filled(engine, tokens):
@@ -38,31 +39,46 @@ def assert_filled(engine, tokens):
     assert spec.mask_id not in tokens
 
 
-@settings(max_examples=400)
-@given(FAMILIES, some_of(field.name for field in fields(Request)))
-def test_a_request(tiny_engine, family, values):
-    engine = tiny_engine(family)
-    with suppress(Error):
-        [sample] = engine.generate(Request(**values), pack=PACK, length=2, steps=2)
-        assert_filled(engine, sample.tokens)
+def check_all(names, examples, attempt):
+    """Odd values are mostly refused, so this also requires that a twentieth of them work."""
+    worked = []
+
+    @settings(max_examples=examples)
+    @given(FAMILIES, some_of(names))
+    def check(family, values):
+        with suppress(Error):
+            attempt(family, values)
+            worked.append(values)
+
+    check()
+    assert examples / 20 < len(worked) < examples
 
 
-@settings(max_examples=400)
-@given(FAMILIES, some_of([*Keywords.__annotations__, "prompts", "steer", "schedule", "seed"]))
-def test_a_call(tiny_engine, family, values):
-    engine = tiny_engine(family)
-    with suppress(Error):
+def test_a_request(tiny_engine):
+    def attempt(family, values):
+        [sample] = tiny_engine(family).generate(Request(**values), pack=PACK, length=2, steps=2)
+        assert_filled(tiny_engine(family), sample.tokens)
+
+    check_all([field.name for field in fields(Request)], 400, attempt)
+
+
+def test_a_call(tiny_engine):
+    def attempt(family, values):
+        engine = tiny_engine(family)
         for sample in engine.generate(**{"pack": PACK, "length": 2, "steps": 2} | values):
             assert_filled(engine, sample.tokens)
 
+    check_all([*Keywords.__annotations__, "prompts", "steer", "schedule", "seed"], 400, attempt)
 
-@settings(max_examples=300)
-@given(FAMILIES, some_of(["prompt", "steer", "schedule", "seed", "length", "other"]))
-def test_a_row_of_a_job(tiny_engine, tmp_path_factory, family, values):
-    engine, path, rows = tiny_engine(family), tmp_path_factory.getbasetemp() / "odd.jsonl", []
-    path.write_text(json.dumps({"prompt": "a"} | values))
-    call = engine.options(pack=PACK, keywords={"length": 2, "steps": 2})
-    with suppress(Error), closing(Inputs.read(str(path))) as inputs:
-        Job(engine, call, inputs).emit(rows.append)
+
+def test_a_row_of_a_job(tiny_engine, tmp_path):
+    def attempt(family, values):
+        engine, path, rows = tiny_engine(family), tmp_path / "odd.jsonl", []
+        path.write_text(json.dumps({"prompt": "a"} | values))
+        options = engine.options(pack=PACK, keywords={"length": 2, "steps": 2})
+        with closing(Inputs.read(str(path))) as inputs:
+            Job(engine, options, inputs).emit(rows.append)
         [row] = rows
         assert_filled(engine, json.loads(json.dumps(row, allow_nan=False))["tokens"])
+
+    check_all(["prompt", "steer", "schedule", "seed", "length", "other"], 300, attempt)

@@ -197,3 +197,20 @@ def test_the_batch_grows_back_once_memory_is_free(tiny_engine, monkeypatch):
     for ran in engine.runner.run(None, rows, BatchLimits(8, 16)):
         sizes.append(len(ran))
     assert sizes == [8, 2, 2, 4, 4, 4, 4, 8, 4]
+
+
+def test_short_rows_overtake_a_long_one_and_never_starve_it(tiny_engine):
+    engine = tiny_engine("llada")
+
+    def row(length):
+        return Row(make_task(engine.options(keywords={"steps": None}), Request([5], length=length)))
+
+    first, second, shorts = row(15), row(19), []
+    with engine.runner.scheduler(None, BatchLimits(8, 26, 6)) as scheduler:
+        scheduler.add(first)
+        scheduler.add(second)
+        while not first.is_done:
+            shorts.append(row(2))
+            scheduler.add(shorts[-1])
+            scheduler.step()
+        assert shorts[0].is_done and second.passes == 0 and second in scheduler.step()

@@ -160,6 +160,8 @@ def test_neutral_and_null_fields_change_nothing(server):
     wanted = server.complete(seed=3, max_tokens=6).texts
     neutral = {"best_of": 1, "logit_bias": {}, "presence_penalty": 0.0, "frequency_penalty": 0}
     neutral |= {"logprobs": False, "user": "me", "tools": [], "stop": "", "suffix": "", "top_p": 1}
+    neutral |= {"tools": [{"type": "function"}], "tool_choice": "none", "ignore_eos": False}
+    neutral |= {"stream_options": {"continuous_usage_stats": True}, "prompt_cache_retention": "24h"}
     nulls = dict.fromkeys([*Sampling.model_fields, "n", "stream", "logprobs", "steer", "anything"])
     assert server.complete(seed=3, max_tokens=6, **neutral).texts == wanted
     assert server.complete(seed=3, max_tokens=6, **nulls).texts == wanted
@@ -203,7 +205,9 @@ def test_a_default_can_be_turned_off(server, engine, off):
         ({"prompt": ["a"] * 33, "n": 2}, None, "64 texts at most"),
         ({"max_tokens": 98}, None, "context is 100"),
         ({"max_tokens": 97, "suffix": "b"}, None, "context is 100"),
-        ({"prompt": "a" * 98}, None, "context is 100"),
+        ({"prompt": "a" * 98}, None, "prompt has 100 tokens, and this server's context is 100"),
+        ({"chat": True, "chat_template_kwargs": {"chat_template": "a"}}, None, "no variable"),
+        ({"tools": [{}], "tool_choice": "auto"}, "tools", "lacks tools"),
         ({"max_tokens": 10**5}, None, "limit of 128"),
         ({"steps": 101}, None, "100 steps at most"),
         ({"threshold": 0.5, "factor": 1}, None, "give one"),
@@ -220,13 +224,14 @@ def test_a_bad_field_is_a_400_that_names_it(server, body, param, words):
             param,
         )
         assert words in error["message"]
-    assert server.service.taken == 0
+    assert server.service.in_flight == 0
 
 
 @pytest.mark.parametrize(
     ("messages", "words"),
     [
         ([], "messages is []"),
+        (USER * 4097, "at most 4096 items"),
         ([{"role": "user"}], "messages.0.content is missing"),
         ([{"role": "tool", "content": "a"}], "messages.0.role is 'tool'"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "parts of the type text"),
@@ -245,7 +250,7 @@ def test_messages_in_each_of_their_forms(server, engine):
 
     plain = [{"role": "system", "content": "a\nb"}, {"role": "assistant", "content": "c"}, *USER]
     parts = [{"type": "text", "text": text} for text in "ab"]
-    returned = plain[1] | {"refusal": None, "annotations": [], "tool_calls": None}
+    returned = plain[1] | {"refusal": None, "annotations": [], "tool_calls": None, "more": {"a": 1}}
     [wanted] = completions(engine.generate(plain, seed=0, length=6, ban_eos=True))
     assert (
         answer(*plain) == answer({"role": "developer", "content": parts}, returned, *USER) == wanted
@@ -272,11 +277,13 @@ def test_every_error_has_the_same_shape(server, path, body, headers, status, wor
     assert reply.status == status and words in reply.json["error"]["message"]
 
 
-def test_a_model_with_no_template_continues_messages_only_if_asked(tiny_engine):
+def test_a_model_with_no_template_continues_the_messages_as_text(tiny_engine):
     engine, body = tiny_engine("roberta"), {"messages": USER * 2, "seed": 0, "max_tokens": 4}
     with in_thread(engine) as server:
-        assert "--no-chat" in server.call("/v1/chat/completions", body).json["error"]["message"]
-        [choice] = server.call("/v1/chat/completions", body | {"chat": False}).json["choices"]
+        assert "has none" in server.call("/v1/chat/completions", body | {"chat": True}).text
+        [choice] = server.call("/v1/chat/completions", body).json["choices"]
+        typed = body | {"messages": [{"role": "user", "content": "a<|2|>"}]}
+        assert server.call("/v1/chat/completions", typed).json["usage"]["prompt_tokens"] == 6 + 2
     assert [choice["message"]["content"]] == completions(
         engine.generate("hi\nhi", seed=0, length=4)
     )
@@ -312,3 +319,31 @@ def test_the_playground_may_reach_nothing_else(server):
     assert page.headers["Content-Security-Policy"].count("'sha256-") == 2
     assert not re.search(r"://|innerHTML|insertAdjacentHTML|document\.write", page.text)
     assert server.call("/docs").status == 404
+
+
+def test_ignore_eos_and_logit_bias_are_obeyed(tiny_engine):
+    engine = tiny_engine("llada")
+    [end], [letter] = engine.model.spec.end_ids, engine.codec.ids("x")
+    body = {"max_tokens": 5, "logit_bias": {str(end): 100, str(letter): 50}}
+    with in_thread(engine) as server:
+        assert server.complete(**body).texts == [""]
+        assert server.complete(**body, ignore_eos=True).texts == ["xxxxx"]
+
+
+def test_a_requests_bans_and_variables_add_to_those_of_the_launch(tiny, tmp_path):
+    template = CHAT_TEMPLATE + "{{ one }}{{ two }}"
+    engine = Engine.load(add_tokenizer(copy_checkpoint(tiny["roberta"], tmp_path / "a"), template))
+    bias = {str(engine.codec.ids(letter)[0]): 90 - 30 * i for i, letter in enumerate("xyz")}
+    defaults = {"ban": ["*x*"], "chat_template_kwargs": {"one": "a"}, "length": 2}
+    with in_thread(engine, defaults=defaults) as server:
+        texts = [server.complete(logit_bias=bias, ban=ban).texts for ban in ("off", None, "*y*")]
+        assert texts == [["xx"], ["yy"], ["zz"]]
+        body = {"messages": USER, "chat_template_kwargs": {"two": "bc"}}
+        usage = server.call("/v1/chat/completions", body).json["usage"]
+    assert usage["prompt_tokens"] == len("(hi):abc") + 1
+
+
+def test_a_space_before_a_gap_is_not_doubled(default_engine):
+    with in_thread(default_engine) as server:
+        body = {"suffix": " of France.", "max_tokens": 1, "temperature": 0}
+        assert server.complete("Paris is the ", **body).texts == ["capital"]

@@ -1,17 +1,22 @@
 """Requests among others: the one batch, the queue, hanging up, faults, and who may come in."""
 
+import json
+import socket
 import threading
 
 import pytest
-from serve_support import PATIENCE, in_thread, receive, wait_until
+from block_support import whole_checkpoint
+from pydantic import ValidationError
+from serve_support import HOST, PATIENCE, in_thread, receive, wait_until
 from support import random_pack
 from test_cli import run
 
 from dlmengine import Engine
-from dlmengine.runtime import Scheduler, slots
+from dlmengine.runtime import Scheduler, runner, slots
 from dlmengine.samplers.confidence import Confidence
-from dlmengine.serve import guard
+from dlmengine.serve import middleware
 from dlmengine.serve.access import Access, bound
+from dlmengine.serve.bodies import Chat
 from dlmengine.serve.incremental import IncrementalDecoder
 
 ROUTE = "/v1/completions"
@@ -42,11 +47,11 @@ class Gate:
 
     def send(self, body):
         """Return once the worker has been handed the request."""
-        orders, was_idle = self.server.service.worker._orders, self.arrivals == len(self.passes)
-        before = orders.qsize()
+        commands, was_idle = self.server.service.worker._commands, self.arrivals == len(self.passes)
+        before = commands.qsize()
         connection = self.server.send(ROUTE, body)
         wait_until(
-            lambda: self.arrivals > len(self.passes) if was_idle else orders.qsize() > before
+            lambda: self.arrivals > len(self.passes) if was_idle else commands.qsize() > before
         )
         return connection
 
@@ -103,13 +108,13 @@ def test_hanging_up_frees_the_rows_running_or_waiting(gated, is_streamed):
     leaving = gate.send(LONG | {"n": 35, "stream": is_streamed})
     staying = gate.send({"max_tokens": 3, "ban_eos": True})
     leaving.close()
-    wait_until(lambda: server.service.worker._orders.qsize() == 2)
+    wait_until(lambda: server.service.worker._commands.qsize() == 2)
     gate.open()
     assert len(receive(staying).texts[0]) == 3
     assert [len(rows) for rows in gate.passes[1:]] == [1, 1, 1]
     assert server.metric('dlmengine_requests_total{route="/v1/completions",status="499"}') == 1
-    assert server.service.taken == server.metric("dlmengine_rows") == 0
-    wait_until(lambda: not server.service.worker._watches)  # it replies first, then forgets
+    assert server.service.in_flight == server.metric("dlmengine_rows") == 0
+    wait_until(lambda: not server.service.worker._callbacks)  # it replies first, then forgets
 
 
 def raising_for(length, function, size):
@@ -153,7 +158,7 @@ def test_a_request_that_fails_takes_no_batchmate_with_it(
     else:
         sizes = lambda decoder: [len(decoder.row.policy.masks)]  # noqa: E731
         monkeypatch.setattr(
-            IncrementalDecoder, "look", raising_for(17, IncrementalDecoder.look, sizes)
+            IncrementalDecoder, "update", raising_for(17, IncrementalDecoder.update, sizes)
         )
 
     good = [{"prompt": "a", "seed": seed, "max_tokens": 6} for seed in (0, 1)]
@@ -196,13 +201,13 @@ def test_only_a_model_that_no_longer_runs_is_unhealthy(engine, monkeypatch):
 
 
 def test_a_body_may_be_neither_too_large_nor_too_slow(engine, monkeypatch):
-    most = guard.MOST_BODY_BYTES
+    most = middleware.MOST_BODY_BYTES
     with in_thread(engine) as server:
         assert server.call(ROUTE, '{"max_tokens": 1}'.ljust(most)).status == 200
         assert server.call(ROUTE, "", {"Content-Length": str(most + 1)}).status == 413
         chunked = server.call(ROUTE, iter([b" " * most, b" "]))
         assert chunked.status == 413 and "1,048,576 bytes" in chunked.json["error"]["message"]
-        monkeypatch.setattr(guard, "BODY_SECONDS", 0.01)
+        monkeypatch.setattr(middleware, "BODY_SECONDS", 0.01)
         assert server.call(ROUTE, "{", {"Content-Length": "2"}).status == 408
 
 
@@ -254,3 +259,46 @@ def test_a_port_in_use_is_refused_before_the_model_loads():
         taken.listen()
         result = run("serve", "--port", taken.getsockname()[1], "--model", "/no/such/model")
     assert "Cannot listen on 127.0.0.1" in result.status
+
+
+def test_a_short_request_overtakes_those_as_long_as_the_context(engine, monkeypatch):
+    monkeypatch.setattr("dlmengine.serve.service.RESERVED_TOKENS", 16)
+    monkeypatch.setitem(runner.BATCH_TOKENS, "cpu", 50)
+    with in_thread(engine, context=103) as server:
+        gate = Gate(server, monkeypatch)
+        *long, short = [gate.send(body) for body in (LONG, LONG, LONG | {"max_tokens": 4})]
+        gate.open(5)
+        assert len(receive(short).texts[0]) == 4
+        gate.open()
+        assert [len(receive(each).texts[0]) for each in long] == [100, 100]
+
+
+def test_only_the_first_of_many_bad_messages_is_described():
+    with pytest.raises(ValidationError) as raised:
+        Chat.model_validate({"messages": [{}] * 1000})
+    assert {error["loc"][1] for error in raised.value.errors()} == {0}
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_client_that_stops_reading_holds_neither_the_queue_nor_a_shutdown(
+    engine, monkeypatch, is_streamed
+):
+    monkeypatch.setattr("dlmengine.serve.server.SEND_SECONDS", 0.2)
+    monkeypatch.setattr("dlmengine.serve.service.Service.as_text", lambda *_: "a" * 2**24)
+    body = json.dumps({"max_tokens": 9, "echo": True, "stream": is_streamed})
+    head = f"POST {ROUTE} HTTP/1.1\r\nHost: {HOST}\r\nContent-Type: application/json\r\n"
+    with in_thread(engine) as server, socket.create_connection((HOST, server.port)) as stalled:
+        stalled.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        server.server.should_exit = True  # as SIGTERM does
+        server.thread.join(PATIENCE)
+        assert not server.thread.is_alive() and server.service.in_flight == 0
+
+
+def test_only_requests_with_one_salt_share_a_prefix(tmp_path):
+    engine, counts = Engine.load(whole_checkpoint("causal", tmp_path / "a"), device="cpu"), []
+    count = lambda _, inputs: counts.append(inputs[0].shape[:-1].numel())  # noqa: E731
+    with in_thread(engine) as server, engine.model.blocks[0].register_forward_pre_hook(count):
+        for salt in ("a", "a", "b"):
+            assert server.complete("c" * 20, max_tokens=1, cache_salt=salt).status == 200
+    assert counts == [20, 1, 20]

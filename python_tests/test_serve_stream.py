@@ -37,7 +37,7 @@ def each_pass(engine, prompt, **keywords):
     decoder = IncrementalDecoder(Row(task), is_streamed=True, shows_canvas=True)
     seen = []
     for [row] in engine.runner.run(None, [decoder.row], engine.runner.limits_for([task])):
-        decoder.look()
+        decoder.update()
         settled = row.policy.canvas[task.given : row.policy.settled].tolist()
         seen.append((engine.codec.text(settled), decoder.progress))
     return seen

@@ -342,4 +342,4 @@ def test_biases_and_the_repetition_penalty_are_those_of_transformers(llama):
     assert samples[0].tokens == samples[1].tokens == ids[3:]
     assert llama.generate(ids[:3], **options)[0].tokens != ids[3:]
     with pytest.raises(InputError, match="token ids from 0"):
-        llama.generate("a", logit_bias={len(PIECES): 1})
+        llama.generate([0], logit_bias={len(PIECES): 1})

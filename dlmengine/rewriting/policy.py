@@ -34,7 +34,7 @@ LIKENESS, MOST_LIKENESS = 12.0, 0.6  # with no cap, the word itself would always
 GAIN = 14.0  # in units of the text's best gain
 
 
-class Options(NamedTuple):
+class Candidates(NamedTuple):
     """For one gap. The last token is the first of the word that stood there."""
 
     tokens: np.ndarray
@@ -47,9 +47,9 @@ class Options(NamedTuple):
             self.log_p + LIKENESS * self.likeness.clip(max=MOST_LIKENESS) + lean_weight * self.lean
         )
 
-    def best(self, count: int) -> "Options":
-        places = [*np.argsort(-self.scores(PROPOSING_LEAN)[:-1], kind="stable")[:count], -1]
-        return Options(*(values[places] for values in self))
+    def best(self, count: int) -> "Candidates":
+        positions = [*np.argsort(-self.scores(PROPOSING_LEAN)[:-1], kind="stable")[:count], -1]
+        return Candidates(*(values[positions] for values in self))
 
 
 class Editing(Policy):
@@ -64,8 +64,8 @@ class Editing(Policy):
         self.gaps: list[Word] = []
         self.changes: dict[Word, int] = {}
         self._clock = TOWARD
-        self._asked: dict[int, Word] = {}  # by position
-        self._options: dict[Word, Options] = {}
+        self._word_at: dict[int, Word] = {}
+        self._candidates: dict[Word, Candidates] = {}
 
     def moves(self) -> Moves:
         if not self.words:  # a row leaves only after a pass
@@ -82,8 +82,8 @@ class Editing(Policy):
         gains: dict[Word, float] = {}
         for first in range(min(STRIDE, len(self.words))):
             group = self.words[first::STRIDE]
-            options = yield from self._weigh(group, group, PROBED)
-            for word, gain in self._gains(options, {}).items():
+            candidates = yield from self._weigh(group, group, PROBED)
+            for word, gain in self._gains(candidates, {}).items():
                 gains[word] = float(gain.sum()) / PROBED
         return gains
 
@@ -92,34 +92,34 @@ class Editing(Policy):
         count = max(math.ceil(len(self.gaps) / MOST_ROUNDS), 1)
         for first in range(0, len(self.gaps), count):
             left = self.gaps[first:]
-            options = yield from self._weigh(left[:count], left, TRIED)
-            for word, gain in self._gains(options, self._written(left)).items():
-                scores = options[word].scores(CHOOSING_LEAN) + GAIN * gain / best_gain
+            candidates = yield from self._weigh(left[:count], left, TRIED)
+            for word, gain in self._gains(candidates, self._written(left)).items():
+                scores = candidates[word].scores(CHOOSING_LEAN) + GAIN * gain / best_gain
                 if len(word.at) > 1 and len(scores) > 1:
                     scores[-1] = -np.inf  # that is only the word's first piece
                 if (drawn := self._draw(word, scores)) < len(scores) - 1:
-                    self.changes[word] = int(options[word].tokens[drawn])
+                    self.changes[word] = int(candidates[word].tokens[drawn])
 
     def _weigh(
         self, words: Sequence[Word], masked: Sequence[Word], count: int
-    ) -> Generator[Move, SampledTokens, dict[Word, Options]]:
-        ids, places = self._replaced(self._written(masked))
-        self.canvas, self._options = np.array(ids), {}
-        self._asked = {places[word]: word for word in words}
-        at, time = np.array(sorted(self._asked)), len(masked) / len(ids)
+    ) -> Generator[Move, SampledTokens, dict[Word, Candidates]]:
+        ids, positions = self._replaced(self._written(masked))
+        self.canvas, self._candidates = np.array(ids), {}
+        self._word_at = {positions[word]: word for word in words}
+        at, time = np.array(sorted(self._word_at)), len(masked) / len(ids)
         for clock in (TOWARD, AWAY):
             self._clock = clock
             yield Move(at, self.predictors(at), 0, clock, len(ids), time)
-        return {word: self._options[word].best(count) for word in words}
+        return {word: self._candidates[word].best(count) for word in words}
 
     def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        """Keep the options here, as a pass returns only one token at a position."""
-        places = draws.table["position"].tolist() if self._asked else []
-        for place, log_p in zip(places, logits.log_softmax(1).cpu(), strict=False):
-            word = self._asked[place]
+        """Keep the candidates here, as a pass returns only one token at a position."""
+        positions = draws.table["position"].tolist() if self._word_at else []
+        for place, log_p in zip(positions, logits.log_softmax(1).cpu(), strict=False):
+            word = self._word_at[place]
             if self._clock == AWAY:
-                kept = self._options[word]
-                self._options[word] = kept._replace(lean=kept.log_p - log_p.numpy()[kept.tokens])
+                kept = self._candidates[word]
+                self._candidates[word] = kept._replace(lean=kept.log_p - log_p.numpy()[kept.tokens])
                 continue
             own = [self.original[p] for p in word.at]
             likeliest = log_p.topk(min(WEIGHED, len(log_p))).indices.tolist()
@@ -127,19 +127,21 @@ class Editing(Policy):
                 [*(t for t in likeliest if self.lexicon.fits(t, word, own[0])), own[0]]
             )
             likeness = self.lexicon.likeness(tokens, own)
-            self._options[word] = Options(tokens, log_p.numpy()[tokens], likeness, likeness * 0)
+            self._candidates[word] = Candidates(
+                tokens, log_p.numpy()[tokens], likeness, likeness * 0
+            )
         nothing = logits.new_zeros(len(logits))
         return nothing.long(), nothing.double()
 
     def _gains(
-        self, options: Mapping[Word, Options], others: Mapping[Word, int]
+        self, candidates: Mapping[Word, Candidates], others: Mapping[Word, int]
     ) -> dict[Word, np.ndarray]:
-        """The gauge's reading of each option, less its reading of the word itself."""
+        """The gauge's reading of each candidate, less its reading of the word itself."""
         opening, closing = self.lexicon.frame
-        ids, places = self._replaced(others)
+        ids, positions = self._replaced(others)
         texts = []
-        for word, each in options.items():
-            start = places.get(word, word.at.start)
+        for word, each in candidates.items():
+            start = positions.get(word, word.at.start)
             end = start + (1 if word in others else len(word.at))
             before = ids[max(start - REACH, len(opening)) : start]
             after = ids[end : min(end + REACH, len(ids) - len(closing))]
@@ -147,15 +149,15 @@ class Editing(Policy):
                 [self.original[p] for p in word.at]
             ]
             texts += [(*opening, *before, *middle, *after, *closing) for middle in middles]
-        ends = np.cumsum([len(each.tokens) for each in options.values()])
+        ends = np.cumsum([len(each.tokens) for each in candidates.values()])
         readings = np.split(self.gauge(texts), ends[:-1])
-        return {word: own - own[-1] for word, own in zip(options, readings, strict=True)}
+        return {word: own - own[-1] for word, own in zip(candidates, readings, strict=True)}
 
     def _draw(self, word: Word, scores: np.ndarray) -> int:
         if not self.sampling.temperature:
             return int(scores.argmax())
-        seed, place = torch.tensor([self.seed, word.at.start], device="cpu")
-        chance = float(uniform(seed_key(seed), Purpose.TOKEN, 0, place))
+        seed, position = torch.tensor([self.seed, word.at.start], device="cpu")
+        chance = float(uniform(seed_key(seed), Purpose.TOKEN, 0, position))
         weights = np.exp((scores - scores.max()) / self.sampling.temperature).cumsum()
         return int(weights.searchsorted(chance * weights[-1]))
 
@@ -164,12 +166,12 @@ class Editing(Policy):
 
     def _replaced(self, tokens: Mapping[Word, int]) -> tuple[list[int], dict[Word, int]]:
         """The original with one token for each of these words, and where those stand."""
-        ids, places, done = [], {}, 0
+        ids, positions, done = [], {}, 0
         for word in sorted(tokens, key=lambda word: word.start):
             ids += self.original[done : word.at.start]
-            places[word], done = len(ids), word.at.stop
+            positions[word], done = len(ids), word.at.stop
             ids.append(tokens[word])
-        return ids + self.original[done:], places
+        return ids + self.original[done:], positions
 
     def kind(self, move: Move) -> Hashable:
         return self  # `draw` writes to this row

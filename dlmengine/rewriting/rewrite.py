@@ -90,17 +90,8 @@ class Rewriter:
         specs = [spec._replace(alpha=spec.alpha * BOTH_WAYS) for spec in specs]
         most_gaps = max(int(round(self.share * len(text.split()), 6)), 1)
         ids = ids if words else [*self.codec.opening, self.codec.spec.mask_id, *self.codec.closing]
-        common = (
-            text,
-            False,
-            len(ids),
-            ids,
-            seed_for(options, request, index),
-            sampling,
-            specs,
-            self.codec,
-            options.rules,
-        )
+        seed = seed_for(options, request, index)
+        common = text, False, len(ids), ids, seed, sampling, specs, self.codec, options.rules
         return RewriteTask(*common, words, most_gaps, self.lexicon, options.pack)
 
 
@@ -168,5 +159,5 @@ def rewrite_options(
 
 
 def _refuse_keywords(given: Mapping[str, Any]) -> None:
-    for name in given.keys() - {"temperature"}:
-        raise InputError(f"rewrite changes single words in place, so it takes no {name}.")
+    if others := given.keys() - {"temperature"}:
+        raise InputError(f"rewrite changes single words in place, so it takes no {min(others)}.")

@@ -1,6 +1,7 @@
 """A task in flight: its progress, when its text is done, and the sample that it makes."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import dropwhile, groupby, takewhile
 from typing import Any, Literal
 
@@ -50,6 +51,10 @@ class Row:
     def is_steered_now(self) -> bool:
         ticks, clock = self.policy.ticks, self.move.clock
         return any(stretch(spec.alpha, ticks)[clock].any() for spec in self.task.specs)
+
+    @cached_property
+    def expected_passes(self) -> int:
+        return self.policy.expected_passes
 
     def check(self) -> None:
         if self.error is not None:

@@ -27,6 +27,7 @@ MOST_PADDING = 3
 # After running out of memory, the budget doubles again after this many good passes. Each growth
 # doubles the wait, so a lasting one costs few failed passes.
 PASSES_BEFORE_GROWTH = 64
+MOST_OVERTAKEN = 256  # waiting rows that are looked through for a short one, at each pass
 
 
 class RowTooLargeError(Error, torch.OutOfMemoryError):
@@ -38,6 +39,8 @@ class BatchLimits(NamedTuple):
 
     rows: int
     tokens: int
+    # Of `tokens`, those kept for rows of at most this size, which may also pass longer ones.
+    reserved: int = 0
 
 
 class Taps(NamedTuple):
@@ -51,7 +54,7 @@ class Taps(NamedTuple):
 
 
 class Scheduler:
-    """Rows are admitted in the order that they came. One thread may use it at a time.
+    """Rows wait in the order that they came. One thread may use it at a time.
 
     A row that raises or runs out of memory fails alone, here and nowhere else. `check_model`
     raises if no row could run, as after a device's fault, and that failure ends the run.
@@ -65,7 +68,7 @@ class Scheduler:
         graphs: Graphs | None = None,
         taps: Taps | None = None,
     ) -> None:
-        slots.reset(*limits)
+        slots.reset(limits.rows, limits.tokens)
         self.slots, self.limits, self.graphs, self.model = slots, limits, graphs, slots.model
         self.taps, self._check_model = taps or Taps(), check_model
         self.waiting: deque[Row] = deque()
@@ -79,8 +82,7 @@ class Scheduler:
     def add(self, row: Row) -> None:
         if row.size > (most := self.limits.tokens):
             raise InputError(f"{row.size:,} tokens pass the limit of {most:,} at once.")
-        if row.policy.uses_cache:
-            self.slots.reserve_cache()
+        self.slots.reserve(row)  # here, where a failure is this row's alone
         self.waiting.append(row)
 
     def abort(self, row: Row) -> None:
@@ -101,7 +103,7 @@ class Scheduler:
                     break
                 self.add(row)
             if not self:
-                self.budget = self.limits.tokens
+                self.budget, self._patience = self.limits.tokens, PASSES_BEFORE_GROWTH
                 return
             yield self.step()
 
@@ -141,19 +143,29 @@ class Scheduler:
 
     @torch.inference_mode()
     def admit(self) -> list[Row]:
-        """Fill the free slots, and return the next pass's rows, with those of a kind together."""
+        """Fill the free slots, and return the next pass's rows, with those of a kind together.
+
+        While the first waiting row does not fit, a short one may overtake it if it will be done
+        no later than the running rows. So no stream of short rows can starve a long one.
+        """
+        batch = _Batch(self.limits, self.budget)
+        if all(map(batch.take, self.running)):
+            while self.waiting and batch.take(self.waiting[0]):
+                self._start(self.waiting[0])
+            if self.limits.reserved and self.waiting and len(batch.rows) < self.limits.rows:
+                left = max(row.expected_passes - row.passes for row in batch.rows)
+                for row in list(islice(self.waiting, MOST_OVERTAKEN)):
+                    is_short = row.size <= self.limits.reserved and row.expected_passes <= left
+                    if is_short and batch.take(row):
+                        self._start(row)
         kinds: dict[Hashable, list[Row]] = {}
-        count = tokens = longest = 0
-        for row in self._in_turn():
-            count, tokens, longest = count + 1, tokens + row.size, max(longest, row.size)
-            is_full = tokens > self.budget or count * longest > MOST_PADDING * self.budget
-            if count > self.limits.rows or (count > 1 and is_full):
-                break
-            if row not in self.running:
-                self.running[row] = self.slots.acquire(row)
-                self.waiting.popleft()
+        for row in batch.rows:
             kinds.setdefault(row.policy.kind(row.move), []).append(row)
         return [row for alike in kinds.values() for row in alike]
+
+    def _start(self, row: Row) -> None:
+        self.running[row] = self.slots.acquire(row)
+        self.waiting.remove(row)
 
     @torch.inference_mode()
     def features(self, rows: Sequence[Row], is_steered: bool = True) -> Tensor:
@@ -205,10 +217,26 @@ class Scheduler:
             self.budget = min(2 * self.budget, self.limits.tokens)
             self._good_passes, self._patience = 0, 2 * self._patience
 
-    def _in_turn(self) -> Iterator[Row]:
-        yield from list(self.running)
-        while self.waiting:
-            yield self.waiting[0]
+
+class _Batch:
+    """The rows of the next pass, as they are chosen."""
+
+    def __init__(self, limits: BatchLimits, budget: int) -> None:
+        self.limits, self.budget, self.rows = limits, budget, list[Row]()
+        self.tokens = self.longest = self.long_tokens = 0
+
+    def take(self, row: Row) -> bool:
+        """Add the row if it fits. The first always does."""
+        count, reserved = len(self.rows) + 1, self.limits.reserved
+        tokens, longest = self.tokens + row.size, max(self.longest, row.size)
+        long_tokens = self.long_tokens + row.size * (row.size > reserved)
+        is_full = tokens > self.budget or count * longest > MOST_PADDING * self.budget
+        is_full |= row.size > reserved and long_tokens > self.limits.tokens - reserved
+        if count > self.limits.rows or (count > 1 and is_full):
+            return False
+        self.tokens, self.longest, self.long_tokens = tokens, longest, long_tokens
+        self.rows.append(row)
+        return True
 
 
 def _is_out_of_memory(failure: Exception) -> bool:

@@ -46,10 +46,16 @@ class Slots:
         self._numbers, self._free_slots = list(range(rows))[::-1], np.arange(1, tokens + 1)
         self._prefixes = PrefixCache()
 
+    def reserve(self, row: Row) -> None:
+        """Allocate all that `acquire` will need for it."""
+        if row.policy.uses_cache:
+            self.reserve_cache()
+        if ticks := _ticks(row):
+            self.reserve_alpha(self.rows, ticks)
+
     def acquire(self, row: Row) -> Slot:
-        ticks, table = 0, None
-        if row.task.specs:
-            ticks = row.policy.ticks if any(len(spec.alpha) > 1 for spec in row.task.specs) else 1
+        ticks, table = _ticks(row), None
+        if ticks:
             assert self.resident is not None
             table = alpha_table(self.resident.pack, [row.task.specs], [ticks])[0]
             self.reserve_alpha(self.rows, ticks)[self._numbers[-1], :ticks] = torch.from_numpy(
@@ -115,6 +121,11 @@ class Slots:
             )
         self.cache = KVCache(model.key_shapes, self.tokens + 1, model.device, model.dtype)
         self.version += 1
+
+
+def _ticks(row: Row) -> int:
+    specs = row.task.specs
+    return row.policy.ticks if any(len(spec.alpha) > 1 for spec in specs) else min(len(specs), 1)
 
 
 def cache_bytes_per_token(model: Backbone) -> int:

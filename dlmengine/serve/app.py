@@ -17,14 +17,14 @@ from starlette.types import ASGIApp
 from dlmengine import __version__
 from dlmengine.errors import Error
 from dlmengine.serve.access import Access
-from dlmengine.serve.bodies import Body, Chat, Completion, Generating, Rewrite, Steered
+from dlmengine.serve.bodies import Chat, Completion, Generating, Rewrite, Steered
 from dlmengine.serve.catalog import Catalog
-from dlmengine.serve.guard import Guard
+from dlmengine.serve.errors import HANDLED, ApiError, as_api_error, handle_error
 from dlmengine.serve.incremental import IncrementalDecoder
 from dlmengine.serve.metrics import Metrics
-from dlmengine.serve.refusals import HANDLED, Refusal, as_refusal, refuse
+from dlmengine.serve.middleware import AccessMiddleware
 from dlmengine.serve.replies import DONE, ChatReply, CompletionReply, RewriteReply, event
-from dlmengine.serve.service import Ask, Service, Ticket, seed_of
+from dlmengine.serve.service import Params, Service, Submission, seed_of
 from dlmengine.steering.spelling import schedule_field, steer_field
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -36,7 +36,7 @@ async def _until_answered() -> AsyncIterator[ExitStack]:
 
 
 # It closes when the last byte is sent, or when the client hangs up.
-Held = Annotated[ExitStack, Depends(_until_answered)]
+Cleanup = Annotated[ExitStack, Depends(_until_answered)]
 
 
 class Routes:
@@ -45,27 +45,26 @@ class Routes:
     def __init__(self, service: Service, name: str | None) -> None:
         self.service, self.catalog, self.counts = service, Catalog(service, name), Metrics(service)
 
-    async def completions(self, body: Completion, held: Held) -> Response:
+    async def completions(self, body: Completion, cleanup: Cleanup) -> Response:
         """Continue a prompt or, with `suffix`, fill a gap."""
-        ask, suffix = self._ask(body), body.suffix
-        return await self._answer(CompletionReply, body, ask, held, body.prompts, suffix, body.echo)
+        prompts, suffix = body.prompts, body.suffix
+        return await self._answer(CompletionReply, body, cleanup, prompts, suffix, body.echo)
 
-    async def chat(self, body: Chat, held: Held) -> Response:
-        """Answer a conversation, in the model's chat template."""
-        ask = self._ask(body)
-        prompt = self.service.conversation([message.turn for message in body.messages], ask)
-        return await self._answer(ChatReply, body, ask, held, [prompt])
+    async def chat(self, body: Chat, cleanup: Cleanup) -> Response:
+        """Answer a conversation. A model with no chat template continues its text."""
+        turns = [message.turn for message in body.messages]
+        return await self._answer(ChatReply, body, cleanup, [turns])
 
-    async def rewrite(self, body: Rewrite, held: Held) -> Response:
+    async def rewrite(self, body: Rewrite, cleanup: Cleanup) -> Response:
         """Change a few of a text's words, so that it leans toward `steer`."""
         texts = [body.input] if isinstance(body.input, str) else body.input
         keywords, name = {"temperature": body.temperature}, body.model or self.catalog.name
-        ask = Ask(self._steer(body), "uniform", seed_of(body.seed), keywords)
-        ticket = self._ticket(held, len(texts))
-        rows = await asyncio.to_thread(self.service.rewrites, texts, ask, body.share)
+        params = Params(self._steer(body), "uniform", seed_of(body.seed), keywords)
+        submission = self._reserve(cleanup, len(texts))
+        rows = await asyncio.to_thread(self.service.rewrites, texts, params, body.share)
         decoders = [IncrementalDecoder(row, is_streamed=False) for row in rows]
-        reply = RewriteReply(name, ask.seed, decoders, 1, [""] * len(rows))
-        return await self._whole(ticket, reply)
+        reply = RewriteReply(name, params.seed, decoders, 1, [""] * len(rows))
+        return await self._whole(submission, reply)
 
     async def models(self) -> dict[str, Any]:
         """The model, and one more for each pole."""
@@ -84,71 +83,71 @@ class Routes:
 
     async def playground(self) -> Response:
         page = files(__package__).joinpath("playground.html").read_text("utf-8")
-        return HTMLResponse(page, headers={"Content-Security-Policy": _only_its_own(page)})
+        return HTMLResponse(
+            page, headers={"Content-Security-Policy": _content_security_policy(page)}
+        )
 
     def _check_health(self) -> None:
-        if not self.service.worker.is_well:
-            raise Refusal(503, "The model no longer runs. See the server's log, and restart it.")
+        if not self.service.worker.is_healthy:
+            raise ApiError(503, "The model no longer runs. See the server's log, and restart it.")
 
-    def _ticket(self, held: ExitStack, choices: int) -> Ticket:
+    def _reserve(self, cleanup: ExitStack, choices: int) -> Submission:
         self._check_health()
-        return held.enter_context(self.service.ticket(choices))
+        return cleanup.enter_context(self.service.reserve(choices))
 
     def _steer(self, body: Steered) -> dict[str, float | None]:
         named, given = self.catalog.steering(body.model), steer_field(body.steer)
-        for pole in named.keys() & given.keys():
-            raise Refusal(400, f"Both model and steer name the pole {pole!r:.80}.", "steer")
+        if both := named.keys() & given.keys():
+            raise ApiError(400, f"Both model and steer name the pole {min(both)!r:.80}.", "steer")
         return named | given
-
-    def _ask(self, body: Body) -> Ask:
-        schedule = schedule_field(body.schedule)
-        return Ask(self._steer(body), schedule, seed_of(body.seed), body.keywords)
 
     async def _answer(
         self,
         kind: type[CompletionReply],
         body: Generating,
-        ask: Ask,
-        held: ExitStack,
+        cleanup: ExitStack,
         prompts: list[Any],
         suffix: str | None = None,
         echo: bool = False,
     ) -> Response:
         options, service = body.stream_options, self.service
-        ticket = self._ticket(held, len(prompts) * body.n)
+        if options.include_canvas and not body.stream:
+            raise ApiError(400, "include_canvas needs stream.", "stream_options")
+        steer, schedule = self._steer(body), schedule_field(body.schedule)
+        params = Params(steer, schedule, seed_of(body.seed), body.keywords, body.cache_salt)
+        submission = self._reserve(cleanup, len(prompts) * body.n)
         # A long prompt takes a while to tokenize, and /health must not wait for it.
-        rows = await asyncio.to_thread(service.rows, prompts, body.n, ask, suffix)
-        shows_canvas = body.stream and options.include_canvas
-        decoders = [IncrementalDecoder(row, body.stream, shows_canvas) for row in rows]
+        rows = await asyncio.to_thread(service.rows, prompts, body.n, params, suffix)
+        decoders = [IncrementalDecoder(row, body.stream, options.include_canvas) for row in rows]
         echoes = [service.as_text(prompt) if echo else "" for prompt in prompts]
-        reply = kind(body.model or self.catalog.name, ask.seed, decoders, body.n, echoes)
+        reply = kind(body.model or self.catalog.name, params.seed, decoders, body.n, echoes)
         if body.stream:
-            events = self._events(ticket, reply, options.include_usage)
+            events = self._events(submission, reply, options.include_usage)
             return StreamingResponse(events, headers=UNBUFFERED, media_type="text/event-stream")
-        return await self._whole(ticket, reply)
+        return await self._whole(submission, reply)
 
-    async def _whole(self, ticket: Ticket, reply: CompletionReply) -> Response:
-        await ticket.finish(reply.decoders)
+    async def _whole(self, submission: Submission, reply: CompletionReply) -> Response:
+        await submission.finish(reply.decoders)
         whole = reply.whole()
         self.counts.count(whole["usage"])
         return JSONResponse(whole)
 
     async def _events(
-        self, ticket: Ticket, reply: CompletionReply, with_usage: bool
+        self, submission: Submission, reply: CompletionReply, with_usage: bool
     ) -> AsyncIterator[str]:
         no_usage = {"usage": None} if with_usage else {}
         try:
-            async for _ in ticket.follow(reply.decoders):
+            async for _ in submission.follow(reply.decoders):
                 if events := "".join(event(chunk | no_usage) for chunk in reply.chunks()):
                     yield events
         except Error as failure:
-            yield event(as_refusal(failure).body) + DONE
+            yield event(as_api_error(failure).body) + DONE
             return
         self.counts.count(usage := reply.usage)
         yield (event(reply.chunk([]) | {"usage": usage}) if with_usage else "") + DONE
 
 
-def _only_its_own(page: str) -> str:
+def _content_security_policy(page: str) -> str:
     """A policy under which the page runs its own script and style, and reaches only this server."""
     rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
     for tag, content in re.findall(r"<(script|style)[^>]*>(.*?)</\1>", page, re.DOTALL):
@@ -170,5 +169,5 @@ def make_app(service: Service, access: Access, name: str | None = None) -> ASGIA
     app.get("/metrics", response_class=Response)(routes.metrics)
     app.get("/", include_in_schema=False)(routes.playground)
     for failure in HANDLED:
-        app.add_exception_handler(failure, refuse)
-    return routes.counts.around(Guard(app, access))
+        app.add_exception_handler(failure, handle_error)
+    return routes.counts.around(AccessMiddleware(app, access))

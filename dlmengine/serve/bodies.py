@@ -2,7 +2,7 @@
 
 import json
 from types import NoneType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -18,9 +18,14 @@ from dlmengine.errors import unknown
 from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED
 from dlmengine.rewriting.rewrite import SHARE, TEMPERATURE
 from dlmengine.sampling import FAST_HELP, Bias, Sampling
-from dlmengine.serve.refusals import Refusal
+from dlmengine.serve.errors import ApiError
 
 MOST_WEIGHTS = 4_096
+MOST_MESSAGES = 4_096
+
+Item = TypeVar("Item")
+# By default pydantic describes every bad item, which for a large body takes seconds.
+Many = Annotated[list[Item], Field(fail_fast=True)]
 
 # Fields of other servers that this one lacks, each with the values that ask for nothing.
 NEUTRAL: dict[str, list[Any]] = {
@@ -45,9 +50,14 @@ NEUTRAL: dict[str, list[Any]] = {
     "store": [False],
     "annotations": [[]],
     "include_obfuscation": [False],
+    "audio": [{}],
+    "stop_token_ids": [[]],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
 }
-# These only label a request, so any value is neutral.
-LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+# These change no answer, whatever their value.
+IGNORED = {"user", "metadata", "safety_identifier", "continuous_usage_stats"}
+IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "cache_control", "cache_prompt"}
 MAY_BE_OFF = {n for n, f in Sampling.model_fields.items() if NoneType in get_args(f.annotation)}
 
 
@@ -72,6 +82,7 @@ class Strict(BaseModel):
     """A null is a field left out. Nothing else is dropped in silence."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    ignores_unknown: ClassVar[bool] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -79,13 +90,17 @@ class Strict(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value is not None}
-        for name in [name for name in given if name not in cls.model_fields and name not in LABELS]:
-            if name not in NEUTRAL:
-                raise Refusal(400, str(unknown("field", name[:80], cls.model_fields)), name[:80])
-            if not _is_neutral(name, given[name]):
+        for choice, offered in (("tool_choice", "tools"), ("function_call", "functions")):
+            if given.get(choice) == "none":
+                given.pop(offered, None)
+        known = cls.model_fields.keys() | IGNORED
+        for name in [name for name in given if name not in known]:
+            if name not in NEUTRAL and not cls.ignores_unknown:
+                raise ApiError(400, str(unknown("field", name[:80], cls.model_fields)), name[:80])
+            if name in NEUTRAL and not _is_neutral(name, given[name]):
                 neutral = " or ".join(map(json.dumps, NEUTRAL[name]))
                 message = f"This server lacks {name}. Leave it out, or send {neutral}."
-                raise Refusal(400, message, name, "unsupported_parameter")
+                raise ApiError(400, message, name, "unsupported_parameter")
         is_off = [name for name in MAY_BE_OFF if given.get(name) == "off"]
         is_off += ["top_k"] * (given.get("top_k") in (-1, 0))  # as vLLM and SGLang spell it
         return given | dict.fromkeys(is_off)
@@ -112,13 +127,13 @@ else:
 Text = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
 Digits = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
-Weights = Text | Annotated[list[float], Field(max_length=MOST_WEIGHTS)]
+Weights = Text | Annotated[Many[float], Field(max_length=MOST_WEIGHTS)]
 
 
 class Steered(Strict):
     model: Text | None = Field(None, description="NAME, or NAME:sports=2,formal to steer.")
     steer: Annotated[
-        Text | list[Text] | dict[Text, float | None] | None,
+        Text | Many[Text] | dict[Text, float | None] | None,
         _one_of('"sports=2,formal", a list of poles, or {pole: strength}'),
     ] = None
     seed: int | None = Field(None, ge=-MAX_SEED - 1, le=MAX_SEED)
@@ -126,7 +141,7 @@ class Steered(Strict):
 
 class Rewrite(Steered):
     input: Annotated[
-        Text | Annotated[list[Text], Field(min_length=1)], _one_of("a text, or a list of texts")
+        Text | Annotated[Many[Text], Field(min_length=1)], _one_of("a text, or a list of texts")
     ]
     share: float = Field(SHARE, gt=0, le=1, description="Of the words, the most that may change.")
     temperature: float = Field(TEMPERATURE, ge=0)
@@ -137,8 +152,8 @@ class Body(Steered, KeywordFields):
         Weights | dict[Text, Weights],
         _one_of(f"a name, a list of at most {MOST_WEIGHTS} weights, or {{pole: either}}"),
     ] = "uniform"
-    stop: Annotated[Text | list[Text], _one_of("a string or a list of strings")] = ""
-    ban: Annotated[Text | list[Text], _one_of('a word, a list of words, or "off"')] = "off"
+    stop: Annotated[Text | Many[Text], _one_of("a string or a list of strings")] = ""
+    ban: Annotated[Text | Many[Text], _one_of('a word, a list of words, or "off"')] = "off"
     logit_bias: Annotated[
         dict[Digits, Bias] | None, _one_of("{token id: a number from -100 to 100}")
     ] = None
@@ -164,22 +179,24 @@ class Generating(Body):
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
     n: int = Field(1, ge=1)
+    ignore_eos: bool = Field(False, description="The same as ban_eos.")
+    cache_salt: Text = Field("", description="Only requests with the same one share a prefix.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions(include_canvas=False)
 
     @property
     def keywords(self) -> dict[str, Any]:
-        given = super().keywords
+        given = super().keywords | ({"ban_eos": True} if self.ignore_eos else {})
         lengths = {self.max_tokens, self.max_completion_tokens, given.get("length")} - {None}
         if len(lengths) > 1:
             message = "max_tokens, max_completion_tokens and length are one setting: give one."
-            raise Refusal(400, message, "max_tokens")
+            raise ApiError(400, message, "max_tokens")
         return given | {"length": lengths.pop()} if lengths else given
 
 
 class Completion(Generating):
     prompt: Annotated[
-        Text | list[int] | list[Text] | list[list[int]],
+        Text | Many[int] | Many[Text] | Many[Many[int]],
         _one_of("text in valid Unicode, token ids, or a list of either"),
     ] = ""
     suffix: Text | None = Field(None, description="The text after a gap of max_tokens.")
@@ -188,7 +205,7 @@ class Completion(Generating):
     @property
     def prompts(self) -> list[Any]:
         if self.prompt == []:
-            raise Refusal(400, 'prompt is an empty list. For no prompt, send "".', "prompt")
+            raise ApiError(400, 'prompt is an empty list. For no prompt, send "".', "prompt")
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
@@ -199,8 +216,12 @@ class TextPart(BaseModel):
 
 
 class Message(Strict):
+    """Clients send earlier replies back with whatever their libraries added to them."""
+
+    ignores_unknown = True
+
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text | list[TextPart], _one_of("text, or a list of parts of the type text")]
+    content: Annotated[Text | Many[TextPart], _one_of("text, or a list of parts of the type text")]
     name: Text | None = None
 
     @property
@@ -213,4 +234,4 @@ class Message(Strict):
 
 
 class Chat(Generating):
-    messages: list[Message] = Field(min_length=1)
+    messages: Many[Message] = Field(min_length=1, max_length=MOST_MESSAGES)

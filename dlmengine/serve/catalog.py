@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from dlmengine.serve.refusals import Refusal
+from dlmengine.serve.errors import ApiError
 from dlmengine.serve.service import Service
 from dlmengine.steering.records import Pole
 from dlmengine.steering.schedule import recommended
@@ -13,11 +13,8 @@ from dlmengine.steering.spelling import parse_steer
 class Catalog:
     def __init__(self, service: Service, name: str | None) -> None:
         engine = service.engine
-        self.service, self.name, self._created = (
-            service,
-            name or engine.identity.id,
-            int(time.time()),
-        )
+        self.service, self.name = service, name or engine.identity.id
+        self._created = int(time.time())
         self._poles = engine.pack.poles if engine.pack else []
         short = engine.identity.id.rpartition("/")[2]
         self._names = [name] if name else [engine.identity.id, short, engine.recipe.name]
@@ -30,11 +27,12 @@ class Catalog:
             if f"{model}:".startswith(f"{name}:"):
                 return parse_steer([model[len(name) + 1 :]])
         message = f"There is no model {model!r:.80} here. This server has {self.name}."
-        raise Refusal(404, message, "model", "model_not_found")
+        raise ApiError(404, message, "model", "model_not_found")
 
     def card(self, model: str) -> dict[str, Any]:
-        for pole in self.steering(model).keys() - self._poles:
-            raise Refusal(404, f"There is no pole {pole!r:.80} here.", "model", "model_not_found")
+        if missing := self.steering(model).keys() - self._poles:
+            message = f"There is no pole {min(missing)!r:.80} here."
+            raise ApiError(404, message, "model", "model_not_found")
         return self._card(model)
 
     def _card(self, model: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from dlmengine.tasks.requests import Sample
 
 
 class Span(NamedTuple):
-    """A run of the canvas. The `new` tokens came since the last look; a mask stands alone."""
+    """A run of the canvas. The `new` tokens came since the last update; a mask stands alone."""
 
     kind: Literal["given", "written", "new", "mask"]
     text: str
@@ -24,7 +24,7 @@ class Progress(NamedTuple):
 
 
 class IncrementalDecoder:
-    """Only the scheduler's thread may `look`. Any thread may read `progress`, which is replaced
+    """Only the scheduler's thread may `update`. Any thread may read `progress`, which is replaced
     whole: a slow reader skips to the newest, so nothing piles up for it."""
 
     def __init__(self, row: Row, is_streamed: bool, shows_canvas: bool = False) -> None:
@@ -44,7 +44,7 @@ class IncrementalDecoder:
         sample, ends = self.progress.sample, self.row.codec.spec.end_ids
         return sum(token not in ends for token in sample.tokens) if sample else 0
 
-    def look(self) -> bool:
+    def update(self) -> bool:
         """Bring `progress` up to date after a pass, and say whether it changed."""
         row, text, sample = self.row, self.progress.text, None
         if row.is_done:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dlmengine.engine import Engine
@@ -16,23 +17,25 @@ from dlmengine.serve.incremental import IncrementalDecoder
 from dlmengine.serve.worker import Worker
 from dlmengine.steering.schedule import Schedule, Steer
 from dlmengine.tasks.requests import Prompt, Request
-from dlmengine.tasks.task import Options, Task, make_task
+from dlmengine.tasks.task import Options, Task, ends_in_space, make_task
 
 MOST_CHOICES = 128
 DEFAULT_CONTEXT = 4_096
+RESERVED_TOKENS = 512  # of each pass, for short texts, so that long ones cannot hold them up
 
 
 class BusyError(Error):
     """The queue is full."""
 
 
-class Ask(NamedTuple):
+class Params(NamedTuple):
     """What the rows of one request share."""
 
     steer: Steer
     schedule: Schedule
     seed: int
     keywords: Mapping[str, Any]
+    cache_salt: str = ""
 
 
 def seed_of(given: int | None) -> int:
@@ -60,12 +63,14 @@ class Service:
         self.engine, self.defaults = engine, dict(defaults)
         self.sampling = engine.options(keywords=defaults).sampling
         self.context = context or min(longest, DEFAULT_CONTEXT, batch_tokens or longest)
-        tokens = batch_tokens or engine.runner.limits(batch_size, self.context, None, True).tokens
+        usual = engine.runner.limits(batch_size, self.context, None, True).tokens
+        tokens = batch_tokens or max(usual, self.context + RESERVED_TOKENS)
         if tokens < self.context:
             raise InputError(f"A batch of {tokens} tokens cannot hold a context of {self.context}.")
-        self.places, self.taken = batch_size + queue, 0
-        self.most_choices = min(MOST_CHOICES, self.places)
-        self.worker = Worker(engine, engine.pack, BatchLimits(batch_size, tokens))
+        self.capacity, self.in_flight = batch_size + queue, 0
+        self.most_choices = min(MOST_CHOICES, self.capacity)
+        limits = BatchLimits(batch_size, tokens, min(RESERVED_TOKENS, tokens - self.context))
+        self.worker = Worker(engine, engine.pack, limits)
 
     def __enter__(self) -> "Service":
         self.engine.runner.check_model()  # so that a model that cannot run never looks ready
@@ -76,8 +81,8 @@ class Service:
         self.worker.close()
 
     @contextmanager
-    def ticket(self, choices: int) -> Iterator["Ticket"]:
-        """Places for a request, taken before any work is spent on it. Leaving aborts its rows.
+    def reserve(self, choices: int) -> Iterator["Submission"]:
+        """Take room in the queue before any work is spent on a request. Leaving aborts its rows.
 
         For the event loop's thread only.
         """
@@ -86,63 +91,60 @@ class Service:
                 f"A request may ask for {self.most_choices} texts at most (its prompts times n), "
                 f"not {choices}."
             )
-        if self.taken + choices > self.places:
-            raise BusyError(f"The queue is full, with {self.taken} texts in hand. Try again soon.")
-        ticket = Ticket(self.worker)
-        self.taken += choices
+        if self.in_flight + choices > self.capacity:
+            raise BusyError(
+                f"The queue is full, with {self.in_flight} texts in flight. Try again soon."
+            )
+        submission = Submission(self.worker)
+        self.in_flight += choices
         try:
-            yield ticket
+            yield submission
         finally:
-            self.taken -= choices
-            self.worker.abort(ticket.rows)
+            self.in_flight -= choices
+            self.worker.abort(submission.rows)
 
     def rows(
-        self, prompts: Sequence[Prompt], n: int, ask: Ask, suffix: str | None = None
+        self, prompts: Sequence[Prompt], n: int, params: Params, suffix: str | None = None
     ) -> list[Row]:
         """`n` for each prompt, seeded as `generate` seeds that list. Bad input fails here."""
-        tasks: list[Task] = []
+        rows: list[Row] = []
         for prompt in prompts:
-            options = self._call(ask, self._unless_asked(ask, prompt, suffix))
-            request = self._gap(options, prompt, suffix) if suffix else Request(prompt)
-            tasks += [self._task(options, request, len(tasks) + k) for k in range(n)]
-        return [self._started(task) for task in tasks]
+            prompt, fallbacks = self._with_fallbacks(prompt, params, suffix)
+            options = self._options(params, fallbacks)
+            for _ in range(n):
+                task = self._task(options, prompt, suffix, len(rows))
+                rows.append(self._row(replace(task, cache_salt=params.cache_salt)))
+        return rows
 
-    def rewrites(self, texts: Sequence[str], ask: Ask, share: float) -> list[Row]:
-        options = rewrite_options(self.engine, ask.steer, ask.seed, None, ask.keywords)
+    def rewrites(self, texts: Sequence[str], params: Params, share: float) -> list[Row]:
+        options = rewrite_options(self.engine, params.steer, params.seed, None, params.keywords)
         rewriter = Rewriter(self.engine, share)
         tasks = [rewriter.task(options, Request(text), i) for i, text in enumerate(texts)]
-        return [self._started(task, RewriteRow) for task in tasks]
-
-    def conversation(self, turns: list[dict[str, str]], ask: Ask) -> Prompt:
-        """With `chat` off, the turns' text is continued, so chat clients can use any model."""
-        if not {**self.defaults, **ask.keywords}.get("chat", True):
-            return "\n".join(turn["content"] for turn in turns)
-        if not getattr(self.engine.codec.tokenizer, "chat_template", None):
-            raise InputError(
-                "This model has no chat template. Send it a prompt or, to have it continue the "
-                'messages as plain text, send "chat": false or start the server with --no-chat.'
-            )
-        return turns
+        return [self._row(task, RewriteRow) for task in tasks]
 
     def as_text(self, prompt: str | list[int]) -> str:
         return prompt if isinstance(prompt, str) else self.engine.codec.text(prompt)
 
-    def _call(self, ask: Ask, fallbacks: Mapping[str, Any]) -> Options:
-        defaults = self.defaults
-        if any(rule in ask.keywords for rule in REVEAL_RULES):
+    def _options(self, params: Params, fallbacks: Mapping[str, Any]) -> Options:
+        defaults, given = dict(self.defaults), params.keywords
+        if any(rule in given for rule in REVEAL_RULES):
             defaults = {name: v for name, v in defaults.items() if name not in REVEAL_RULES}
-        keywords = {**fallbacks, **defaults, **ask.keywords}
-        if defaults.get("ban") and (own := ask.keywords.get("ban")):
-            keywords["ban"] = [*defaults["ban"], *([own] if isinstance(own, str) else own)]
-        options = self.engine.options(ask.steer, ask.schedule, ask.seed, None, keywords)
+        variables = defaults.pop("chat_template_kwargs", None)
+        keywords = {**fallbacks, **defaults, **given}
+        if variables and keywords["chat"]:
+            keywords["chat_template_kwargs"] = variables | (given.get("chat_template_kwargs") or {})
+        options = self.engine.options(params.steer, params.schedule, params.seed, None, keywords)
         self._check_steps(options.sampling.steps or 0)
+        if "ban" in given:  # it adds to the launch's words, which may lack the recipe's
+            ban = self.sampling.updated({"ban": given["ban"]}).ban
+            options = options._replace(sampling=options.sampling.model_copy(update={"ban": ban}))
         return options
 
     def _check_steps(self, steps: int) -> None:
         if steps > (most := max(self.context, self.sampling.steps or 0)):
             raise InputError(f"A text may take {most} steps at most on this server, not {steps}.")
 
-    def _started(self, task: Task, kind: type[Row] = Row) -> Row:
+    def _row(self, task: Task, kind: type[Row] = Row) -> Row:
         if len(task.ids) > self.context:
             raise InputError(
                 f"The prompt and its new text have {len(task.ids)} tokens, and this server's "
@@ -157,43 +159,59 @@ class Service:
         self._check_steps(row.policy.ticks)  # some samplers take `steps` for each block
         return row
 
-    def _unless_asked(self, ask: Ask, prompt: Prompt, suffix: str | None) -> dict[str, bool]:
+    def _with_fallbacks(
+        self, prompt: Any, params: Params, suffix: str | None
+    ) -> tuple[Prompt, dict[str, bool]]:
         """A prompt is continued as it stands, and a [MASK] in it is the caller's own text."""
+        codec, given = self.engine.codec, self.defaults | dict(params.keywords)
         texts = [text for text in (prompt, suffix) if isinstance(text, str)]
-        has_gaps = any(map(self.engine.codec.has_gaps, texts))
+        has_gaps = any(map(codec.has_gaps, texts))
         # With `gaps` on, special tokens count too, which a template applied by the client needs.
         gaps = bool(texts) and not has_gaps
-        # An early stop gives the same text sooner, except in a prompt's own gaps.
-        fills_gaps = has_gaps and (self.defaults | dict(ask.keywords)).get("gaps", False)
         is_chat = isinstance(prompt, list) and any(isinstance(turn, dict) for turn in prompt[:1])
-        return {"chat": is_chat, "gaps": gaps, "early_stop": not fills_gaps}
+        if is_chat and not given.get("chat", codec.has_template):
+            prompt, is_chat = "\n".join(turn["content"] for turn in prompt), False
+            has_gaps = codec.has_gaps(prompt)
+        # An early stop gives the same text sooner, except in a prompt's own gaps.
+        fills_gaps = has_gaps and given.get("gaps", False)
+        return prompt, {"chat": is_chat, "gaps": gaps, "early_stop": not fills_gaps}
 
-    def _gap(self, options: Options, prompt: Prompt, suffix: str) -> Request:
+    def _task(self, options: Options, prompt: Any, suffix: str | None, index: int) -> Task:
+        if suffix:
+            return self._infill(options, prompt, suffix, index)
+        task = make_task(options, Request(prompt), index)
+        if len(task.ids) <= self.context or "length" in options.named:
+            return task
+        left = self._room_after(task.given + len(options.codec.closing))
+        return make_task(options, Request(prompt, length=left), index)  # the default shrinks
+
+    def _infill(self, options: Options, prompt: Any, suffix: str, index: int) -> Task:
         codec, sampling = options.codec, options.sampling
         if not codec.spec.fills_gaps:
             raise InputError("This model does not read ahead, so it cannot lead up to a suffix.")
         if sampling.chat:
             raise InputError("suffix is filled in plain text, so chat must be off.")
-        before = codec.encode(prompt, False, sampling.gaps).ids
+        is_spaced = ends_in_space(prompt, codec)
+        before = codec.encode(prompt[:-1] if is_spaced else prompt, False, sampling.gaps).ids
         after = codec.ids(suffix) if sampling.gaps else codec.plain_ids(suffix)
         length = sampling.length
         if "length" not in options.named:
-            left = self.context - len(before) - len(after) - len(codec.closing)
-            length = max(min(length, left), 1)
-        return Request(before + [codec.spec.mask_id] * length + after, length=0)
+            length = min(length, self._room_after(len(before + after + codec.closing)))
+        ids = before + [codec.spec.mask_id] * length + after
+        task = make_task(options, Request(ids, length=0), index)
+        return replace(task, space_at=len(before)) if is_spaced else task
 
-    def _task(self, options: Options, request: Request, index: int) -> Task:
-        task = make_task(options, request, index)
-        left = self.context - task.given - len(options.codec.closing)
-        if len(task.ids) > self.context and left > 0 and "length" not in options.named:
-            task = make_task(
-                options, Request(request.prompt, length=left), index
-            )  # the default shrinks
-        return task
+    def _room_after(self, prompt_tokens: int) -> int:
+        if prompt_tokens >= self.context:
+            raise InputError(
+                f"The prompt has {prompt_tokens} tokens, and this server's context is "
+                f"{self.context}, new text included."
+            )
+        return self.context - prompt_tokens
 
 
-class Ticket:
-    """One request's way to the worker, from an event loop."""
+class Submission:
+    """One request's rows on the worker, as an event loop waits for them."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
@@ -204,13 +222,13 @@ class Ticket:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
         by_row = {decoder.row: decoder for decoder in decoders}
 
-        def watch(row: Row) -> None:
-            if row.error is not None or by_row[row].look():
+        def callback(row: Row) -> None:
+            if row.error is not None or by_row[row].update():
                 with suppress(RuntimeError):  # the loop has closed, after a forced exit
                     loop.call_soon_threadsafe(changed.set)
 
         self.rows, is_done = list(by_row), False
-        self.worker.add(self.rows, watch)
+        self.worker.add(self.rows, callback)
         while not is_done:
             await changed.wait()
             changed.clear()

@@ -89,11 +89,12 @@ class Guards:
             end += 1
         ids = canvas[start:end].tolist()
         # A mask counts as the word's end: otherwise the model, having written "damn", would be
-        # forced into "damnation". After a lone letter, though, the word is likely to go on.
+        # forced into "damnation". After a lone letter, though, the word may well go on:
+        # a capital, which no casefolded word has, stands for that.
         is_open = end < last and re.fullmatch(LETTER, self.codec.text(ids[-1:]))
         # A special token ends the text, or in a gap is left out of it.
         for special in ("", "\0") if self.codec.special_ids.intersection(ids) else ("",):
-            for found in pattern.finditer(self._spelt(ids, special) + "x" * bool(is_open)):
+            for found in pattern.finditer(self._spelt(ids, special) + "X" * bool(is_open)):
                 edges = [len(self._spelt(ids[:n], special)) for n in range(len(ids) + 1)]
                 first = int(np.searchsorted(edges, found.start(), "right")) - 1
                 after = int(np.searchsorted(edges, found.end()))

@@ -15,7 +15,7 @@ TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class Refusal(Error):
+class ApiError(Error):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
@@ -36,32 +36,32 @@ class Refusal(Error):
         return Response(text, self.status, HEADERS.get(self.status), "application/json")
 
 
-def as_refusal(failure: Exception) -> Refusal:
+def as_api_error(failure: Exception) -> ApiError:
     match failure:
-        case Refusal():
+        case ApiError():
             return failure
         case RequestValidationError():
             return _invalid(failure.errors()[0])
         case HTTPException():
-            return Refusal(failure.status_code, failure.detail)
+            return ApiError(failure.status_code, failure.detail)
         case BusyError():
-            return Refusal(429, str(failure), code="queue_full")
-    return Refusal(500 if isinstance(failure, FaultError) else 400, str(failure))
+            return ApiError(429, str(failure), code="queue_full")
+    return ApiError(500 if isinstance(failure, FaultError) else 400, str(failure))
 
 
-async def refuse(request: Request, failure: Exception) -> Response:
-    response = as_refusal(failure).response()
+async def handle_error(request: Request, failure: Exception) -> Response:
+    response = as_api_error(failure).response()
     response.headers.update(getattr(failure, "headers", None) or {})  # a 405's Allow
     return response
 
 
-def _invalid(error: dict[str, Any]) -> Refusal:
+def _invalid(error: dict[str, Any]) -> ApiError:
     field = ".".join(map(str, error["loc"][1:]))
     if error["type"] == "json_invalid":
-        return Refusal(400, f"The body is not JSON: {error['ctx']['error']} at character {field}.")
+        return ApiError(400, f"The body is not JSON: {error['ctx']['error']} at character {field}.")
     if not field:
-        return Refusal(400, "The body must be a JSON object, sent as application/json.")
+        return ApiError(400, "The body must be a JSON object, sent as application/json.")
     if error["type"] == "missing":
-        return Refusal(400, f"{field} is missing.", field)
+        return ApiError(400, f"{field} is missing.", field)
     reason = error["msg"].removeprefix("Value error, ")
-    return Refusal(400, f"{field} is {error['input']!r:.80}. {reason}.", field)
+    return ApiError(400, f"{field} is {error['input']!r:.80}. {reason}.", field)

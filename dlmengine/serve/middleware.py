@@ -1,4 +1,4 @@
-"""What stands before every route: the key, the body's size, and a client that hangs up."""
+"""Before every route: check the key and the body's size, and watch for a client that hangs up."""
 
 import asyncio
 import re
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dlmengine.serve.access import Access, is_loopback
-from dlmengine.serve.refusals import Refusal
+from dlmengine.serve.errors import ApiError
 
 MOST_BODY_BYTES = 1 << 20
 BODY_SECONDS = 60
@@ -19,7 +19,7 @@ OPEN_PATHS = ("/", "/health")
 
 
 @dataclass
-class Guard:
+class AccessMiddleware:
     app: ASGIApp
     access: Access
 
@@ -28,8 +28,8 @@ class Guard:
         try:
             self._admit(request)
             body = await _body(request)
-        except Refusal as refusal:
-            await refusal.response()(scope, receive, send)
+        except ApiError as error:
+            await error.response()(scope, receive, send)
             return
         except ClientDisconnect:
             return
@@ -53,11 +53,11 @@ class Guard:
             is_right = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
             if scheme.lower() != "bearer" or not is_right:
                 message = "Send this server's API key as `Authorization: Bearer KEY`."
-                raise Refusal(401, message, code="invalid_api_key")
+                raise ApiError(401, message, code="invalid_api_key")
         # A web page can point a name of its own at loopback, and so reach a server with no key.
         host = re.sub(r":\d+$", "", headers.get("host", "localhost")).strip("[]")
         if self.access.is_local_only and not is_loopback(host):
-            raise Refusal(
+            raise ApiError(
                 403,
                 f"With no key, this server answers only as localhost, not as {host!r:.80}. "
                 "Start it with --api-key or --no-api-key.",
@@ -65,7 +65,7 @@ class Guard:
 
 
 async def _body(request: Request) -> bytes:
-    too_large = Refusal(413, f"A request's body may have {MOST_BODY_BYTES:,} bytes at most.")
+    too_large = ApiError(413, f"A request's body may have {MOST_BODY_BYTES:,} bytes at most.")
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
     body = bytearray()
@@ -76,5 +76,5 @@ async def _body(request: Request) -> bytes:
                 if len(body) > MOST_BODY_BYTES:
                     raise too_large
     except TimeoutError:
-        raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
     return bytes(body)
