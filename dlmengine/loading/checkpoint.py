@@ -96,12 +96,12 @@ class Source:
     def weight_files(self) -> list[Path]:
         try:
             path = self.first(WEIGHT_FILES)
-        except LoadError:
+        except LoadError as failure:
             if self.revision is None and any(self.folder.glob("*-of-*")):
                 raise LoadError(
                     f"{self.id} has shards, but their index, {WEIGHT_FILES[1]}, is missing."
                 ) from None
-            raise
+            raise LoadError(f"{self.id} has no weights that can be read. {failure}") from None
         if path.suffix != ".json":
             if Path(f"{path}.index.json").is_file():
                 logger.warning("%s: reading %s, and not the shard index.", self.id, path.name)
