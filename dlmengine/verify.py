@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
 from dlmengine.errors import Error, InputError
 from dlmengine.judges.poles import Judges, PoleJudges
-from dlmengine.judges.text import Texts, is_repetitive, text_digest
+from dlmengine.judges.text import text_digest
 from dlmengine.limits import MAX_STRENGTH, whole_number
 from dlmengine.runtime import BatchLimits, Row
 from dlmengine.runtime.protocol import EngineProtocol
@@ -59,13 +58,12 @@ class Outcome:
     extra: Any  # whatever came with the row
     sample: Sample
     error: Error | None = None
-    marks: tuple[str, ...] = ()  # "duplicate" and "repetitive", if no try was free of them
+    is_duplicate: bool = False  # no try had a new text
 
 
 class _Try(NamedTuple):
     sample: Sample
     digest: bytes | None  # None unless texts must be unique
-    is_repetitive: bool
 
     @property
     def scores(self) -> list[float]:
@@ -96,14 +94,14 @@ class Verifier:
     ) -> None:
         self.runner, self.options, self.checks = engine.runner, options, checks
         self.make_task, self.make_row = make_task, make_row
-        self.judges = PoleJudges(options.pack, checks.judge, engine.model.device)
+        self.judges = PoleJudges(options.pack, checks.judge, engine.model.device, options.steer)
         if checks.verify is not None and options.codec.tokenizer is None:
             raise InputError("verify reads text, and this checkpoint has no tokenizer.")
 
     def check(self, task: Task) -> None:
         """Load the row's judges. Every row passes through here before any is run."""
         if self.checks.verify is not None:
-            self.judges.load(task.steer)
+            self.judges.load(self.judges.poles_for(task.steer))
 
     def outcomes(self, requests: Sequence[Request], batch_size: int | None) -> Iterator[Outcome]:
         """Check a call's requests, and yield each one's outcome as it settles."""
@@ -113,19 +111,19 @@ class Verifier:
         # Retries settle in the order of their indices, and other rows in any.
         order = range(len(tasks)) if self.checks else longest_first(tasks)
         rows = ((i, requests[i], tasks[i], None) for i in order)
-        for settled in self.run(rows, self.runner.limits_for(tasks, batch_size), Texts()):
+        for settled in self.run(rows, self.runner.limits_for(tasks, batch_size)):
             yield from settled
 
     def run(
         self,
         rows: Iterable[tuple[int, Request, Task, Any]],
         limits: BatchLimits,
-        texts: Texts,
+        texts: set[bytes] | None = None,
         watch: Callable[[Sequence[Row]], None] = lambda rows: None,
     ) -> Iterator[list[Outcome]]:
         """Take rows in the order of their indices, and yield them as they settle.
 
-        An empty list means that all are waiting for `texts` to learn of earlier rows.
+        With `texts`, the digests of those already taken, each row tries for a new one.
         """
         held, finished = list[_Row](), list[Row]()
 
@@ -136,26 +134,21 @@ class Verifier:
                 held.append(_Row(index, extra, request))
                 yield self.make_row(self._first(request, task), held[-1])
 
-        coming = new_rows()
         with self.runner.scheduler(self.options.pack, limits) as scheduler:
-            is_busy = True
-            while is_busy:
-                for ran in chain(scheduler.run(coming), [list[Row]()]):
-                    is_busy = bool(held)
-                    if ran:
-                        watch(ran)
-                    finished += [row for row in ran if row.is_done]
-                    # Judges wait for a batch, or for the last rows.
-                    if self.checks.verify is None or len(finished) >= len(scheduler):
-                        self._score(finished)
-                        finished.clear()
-                    settled, again = self._review(held, texts)
-                    for row in again:
-                        row.is_running = True
-                        scheduler.add(self.make_row(self._next(row), row))
+            for ran in scheduler.run(new_rows()):
+                watch(ran)
+                finished += [row for row in ran if row.is_done]
+                # Judges wait for a batch, or for the last rows.
+                if self.checks.verify is None or len(finished) >= len(scheduler):
+                    self._score(finished, texts is not None)
+                    finished.clear()
+                settled, again = self._review(held, texts)
+                for row in again:
+                    row.is_running = True
+                    scheduler.add(self.make_row(self._next(row), row))
+                if settled:
                     held[:] = [row for row in held if row not in settled]
-                    if settled or (held and not (ran or again)):
-                        yield list(settled.values())
+                    yield list(settled.values())
 
     def _first(self, request: Request, task: Task) -> Task:
         if not self.checks.verify:
@@ -174,13 +167,14 @@ class Verifier:
         if not self.checks.verify:
             return self.make_task(self.options, request, 0)
         strengths = dict(last.sample.steer)
-        for (pole, strength), score in zip(last.sample.steer.items(), last.scores, strict=True):
+        # An unsteered row may have scores, and has no strength to raise.
+        for (pole, strength), score in zip(last.sample.steer.items(), last.scores, strict=False):
             if score < self.checks.verify:
                 most = min(MOST_GROWTH * abs(first.steer[pole]), MAX_STRENGTH)
                 strengths[pole] = max(min(_rounded(GROWTH * strength), most), -most)
         return self.make_task(self.options, replace(request, steer=strengths), 0)
 
-    def _score(self, finished: Sequence[Row]) -> None:
+    def _score(self, finished: Sequence[Row], is_unique: bool) -> None:
         least, sound = self.checks.verify, list[tuple[Row, Sample]]()
         for each in finished:
             row, sample = each.key, each.sample()
@@ -192,38 +186,40 @@ class Verifier:
                 row.failure = Outcome(row.index, row.extra, sample, each.error)
         # In a chat the prompt is an instruction, which may well name the pole.
         shown = [(s.completion if each.task.chat else s.text) or "" for each, s in sound]
-        found = self.judges(shown, [list(sample.steer) for _, sample in sound])
-        for (each, sample), confidences in zip(sound, found, strict=True):
+        poles = [[] if least is None else self.judges.poles_for(s.steer) for _, s in sound]
+        found = self.judges(shown, poles)
+        for (each, sample), text, confidences in zip(sound, shown, found, strict=True):
             if least is not None:
                 scores = dict(_score(*pair, sample.steer) for pair in confidences.items())
-                verified = all(score >= least for score in scores.values())
+                # An empty text shows no pole, whatever a judge makes of it.
+                verified = all((s if text.strip() else 0) >= least for s in scores.values())
                 sample = replace(sample, scores=scores, verified=verified)
-            digest = text_digest(sample.text, sample.tokens) if self.checks.unique else None
-            is_dull = bool(least) and is_repetitive(sample.completion or "")
-            each.key.tries.append(_Try(sample, digest, is_dull))
+            digest = text_digest(sample.text, sample.tokens) if is_unique else None
+            each.key.tries.append(_Try(sample, digest))
 
-    def _review(self, held: Sequence[_Row], texts: Texts) -> tuple[dict[_Row, Outcome], list[_Row]]:
+    def _review(
+        self, held: Sequence[_Row], texts: set[bytes] | None
+    ) -> tuple[dict[_Row, Outcome], list[_Row]]:
         """The rows that settle, and those to try again.
 
-        Under `unique` a text goes to the first row in order that wants it, so rows settle in
+        With `texts`, a text goes to the first row in order that wants it, so rows settle in
         order. One that must wait claims its text, which lets later rows try again meanwhile.
         """
         settled, again, claimed, is_next = {}, [], set[bytes](), True
 
         def is_new(each: _Try) -> bool:
-            return each.digest not in texts.digests and each.digest not in claimed
+            return texts is None or (each.digest not in texts and each.digest not in claimed)
 
         for row in held:
-            is_next = is_next and texts.has_all_before(row.index)
             outcome, digest = (None, None) if row.is_running else self._outcome(row, is_new)
             if outcome is None:
                 again += [] if row.is_running else [row]
-                is_next = not self.checks.unique
+                is_next = texts is None
                 continue
             if is_next:
                 settled[row] = outcome
-            if digest is not None:
-                (texts.digests if is_next else claimed).add(digest)
+            if texts is not None and digest is not None:
+                (texts if is_next else claimed).add(digest)
         return settled, again
 
     def _outcome(
@@ -232,7 +228,8 @@ class Verifier:
         """The first try that is good or, once there are no more, the best. With its digest."""
 
         def merits(each: _Try) -> tuple[bool, bool, bool]:
-            return is_new(each), each.sample.verified is not False, not each.is_repetitive
+            loops = bool(self.checks.verify) and each.sample.repetitive
+            return is_new(each), each.sample.verified is not False, not loops
 
         if not row.tries:
             return row.failure, None
@@ -244,14 +241,13 @@ class Verifier:
         else:
             kept = max(row.tries, key=lambda each: (merits(each), sorted(each.scores)))
             count = len(row.tries) + (row.failure is not None)
-        marks = ("duplicate",) * (not is_new(kept)) + ("repetitive",) * kept.is_repetitive
         sample = replace(kept.sample, tries=count)
-        return Outcome(row.index, row.extra, sample, None, marks), kept.digest
+        return Outcome(row.index, row.extra, sample, None, not is_new(kept)), kept.digest
 
 
 def _score(pole: str, confidence: float, steer: dict[str, float]) -> tuple[str, float]:
     """A negative strength asks for the pole's absence."""
-    if steer[pole] < 0:
+    if steer.get(pole, 0) < 0:
         pole, confidence = f"not {pole}", 1 - confidence
     return pole, round(confidence, 4)
 

@@ -99,7 +99,9 @@ def test_rows_are_the_engines_samples(generate, tiny_engine, pack_file, flags, k
     rows = generate("a long one", "", "-n", 2, "--seed", 5, "--json", *flags.split()).rows
     prompts = ["a long one", "a long one", "", ""]
     samples = tiny_engine("roberta").generate(prompts, seed=5, length=6, pack=pack_file, **keywords)
-    assert rows == [{"index": i, **vars(sample)} for i, sample in enumerate(samples)]
+    assert rows == [
+        {"index": i, **vars(s), "repetitive": s.repetitive} for i, s in enumerate(samples)
+    ]
 
 
 def test_plain_output_is_the_text_alone(generate):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import pytest
 import torch
 from fit_support import SMALL, corpus_rows, small_settings, write_rows
 from support import DATA, MODELS
+from test_cli import run
+from test_verify import write_classifier
 from typer.testing import CliRunner
 
 from dlmengine import Engine, Error, Pack
@@ -37,6 +40,8 @@ def quick_judges():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(judges, "Embedder", cache(judges.Embedder))
         patch.setattr(judges, "Perplexity", lambda device: perplexity)
+        # A random model's text may be one word, which has no bigram at any strength.
+        patch.setattr("dlmengine.fit.calibration.LEAST_DISTINCT", 0)
         yield
 
 
@@ -166,13 +171,59 @@ def test_given_saes_replace_training_and_a_poor_one_is_named(tiny_engine, corpus
 def test_a_folder_in_use_or_of_another_model_is_refused(tiny_engine, corpus, fitted, tmp_path):
     engine = tiny_engine("dream")
     settings = small_settings(engine, corpus)
-    with pytest.raises(Error, match="is a run of llada"):
+    with pytest.raises(Error, match=r"another model \(llada\)"):
         fit(engine, settings, fitted("llada"))
     with locked(tmp_path), pytest.raises(Error, match="Another process"):
         fit(engine, settings, tmp_path)
     (tmp_path / "pack.safetensors").write_bytes(b"someone's")
     with pytest.raises(Error, match="holds a pack"):
         fit(engine, settings, tmp_path)
+
+
+def test_a_run_refuses_an_edited_model_or_judge(
+    tiny_with_tokenizer, tiny_engine, corpus, fitted, tmp_path, monkeypatch
+):
+    folder, engine = shutil.copytree(fitted("llada"), tmp_path / "run"), tiny_engine("llada")
+    settings = small_settings(engine, corpus)
+    config = shutil.copytree(tiny_with_tokenizer["llada"], tmp_path / "llada") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 77.0}))
+    with pytest.raises(Error, match="begun with other weights, config"):
+        fit(Engine.load(config.parent, device="cpu"), settings, folder)
+    with pytest.raises(Error, match="fitted with other weights, config"):
+        Run.open(folder).load_engine(str(config.parent), "cpu")
+    monkeypatch.setattr(judges.Judge, "digests", {judges.EMBEDDER: "retrained"})
+    with pytest.raises(Error, match="another version of the judge"):
+        fit(engine, settings, folder)
+
+
+def test_a_fit_with_no_sound_strength_fails(tiny_engine, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("dlmengine.fit.calibration.MOST_PERPLEXITY", 0)
+    engine = tiny_engine("llada")
+    with pytest.raises(Error, match="No strength of 'early' is sound"):
+        fit(engine, small_settings(engine, corpus), tmp_path)
+    assert not (tmp_path / "pack.safetensors").exists()
+
+
+def test_a_sweep_takes_any_pack_with_a_judge_and_refuses_to_mix(tiny_with_tokenizer, tmp_path):
+    model = shutil.copytree(tiny_with_tokenizer["llada"], tmp_path / "llada")
+    judge = write_classifier(tmp_path / "judge", model, ["calm", "wild"])
+    pack = DATA / "release_2/learned.safetensors"
+    flags = ["sweep", pack, "--model", model, "--device", "cpu", "-n", 2, "--out", tmp_path]
+    assert "no judge for 'calm'. Name one with --judge" in run(*flags).status
+    flags += ["--judge", judge]
+    assert f"Judge of calm: {judge}" in run(*flags).out
+    uniform = [p.strength for p in load_table(tmp_path).points if p.method == "uniform"]
+    assert uniform == [0.4, 0.65, 1, 1.6, 2.5]
+
+    samples = (tmp_path / "samples.jsonl").read_bytes()
+    for folder, change, message in (
+        (judge, {"layer_norm_eps": 0.1}, "another version of the judge"),
+        (model, {"rope_theta": 77.0}, "other weights, config"),
+    ):
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | change))
+        assert message in run(*flags).status
+    assert (tmp_path / "samples.jsonl").read_bytes() == samples
 
 
 def test_a_sweep_keeps_its_samples_resumes_and_reselects(

@@ -247,7 +247,7 @@ def test_calibration_stays_within_the_gates_and_says_what_it_missed():
     found, warnings = searched(lambda strength: strength / 10, 5, 2)
     assert found.recommended == 4
     assert "never reached 0.8" in warnings[0]
-    assert "no strength passed" in searched(lambda strength: 0.9, 0, 2)[1][0]
+    assert searched(lambda strength: 0.9, 0.2, 2)[0].recommended < 0.2
 
 
 @pytest.mark.parametrize("name", recipe_names())

@@ -72,7 +72,7 @@ def stage(tiny_engine, tmp_path):
             if is_cut_short:
                 interrupt()
 
-        loaded = SimpleNamespace(**vars(engine), dtype=getattr(torch, dtype))
+        loaded = SimpleNamespace(**vars(engine), dtype=getattr(torch, dtype), digest=engine.digest)
         run = Run.start(tmp_path, loaded, small_settings(engine, ""))
         return (run.stage("saes", [], work, "counted sinks") / "log").read_text().split()
 
@@ -95,7 +95,7 @@ def test_other_weights_count_as_another_dtype(stage, tiny_engine, monkeypatch, c
     monkeypatch.setattr(tiny_engine("llada"), "loading", {"weights": "int8"})
     assert stage("float32") == ["float32"]
     monkeypatch.setattr(tiny_engine("llada"), "loading", {"mask_id": 5})
-    with pytest.raises(Error, match="loaded its model with the defaults"):
+    with pytest.raises(Error, match="was begun with mask_id None, not 5"):
         stage("float32")
 
 

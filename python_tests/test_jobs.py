@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import sys
 import tracemalloc
 from contextlib import closing
@@ -13,7 +14,7 @@ from support import random_pack
 from test_cli import run
 
 from dlmengine import Pack, Request
-from dlmengine.jobs import Inputs, Job, Ledger, Rank
+from dlmengine.jobs import Inputs, Job, JobLog, Rank
 from dlmengine.runtime import Scheduler
 
 PROMPTS = [f"{'a' * (i * 7 % 10)} {i}" for i in range(12)]
@@ -57,6 +58,10 @@ def written(path=OUT):
     return sorted(map(json.loads, path.read_text().splitlines()), key=lambda row: row["index"])
 
 
+def as_row(index, sample):
+    return {"index": index, **vars(sample), "repetitive": sample.repetitive}
+
+
 def files():
     return {path.name: path.read_bytes() for path in Path().glob("out*")}
 
@@ -84,7 +89,7 @@ def test_a_row_sets_its_own_fields_and_carries_the_rest(job, tiny_engine, monkey
     )
     assert (result.status, result.out) == (0, "")
     assert written() == [
-        {"index": i, **vars(sample), "meta": {"id": "é東"[i]}} for i, sample in enumerate(samples)
+        as_row(i, sample) | {"meta": {"id": "é東"[i]}} for i, sample in enumerate(samples)
     ]
 
 
@@ -184,15 +189,15 @@ def test_a_rerun_makes_only_what_is_missing_under_the_first_seed(job, batches, e
 
 
 def test_other_settings_are_refused_until_overwrite(job, tiny_with_tokenizer):
-    job("--seed 1")
+    job("--seed 1 --steer formal")
     before = files()
     Path("other.txt").write_text("\n".join(reversed(PROMPTS)))
     random_pack(seed=1).save("other.safetensors")
     for flags, message in {
         "--input other.txt": "another input",
         f"--model {tiny_with_tokenizer['llada']}": "another model (roberta)",
-        "--pack other.safetensors": "another pack",
-        "--steer sports": "steer {}, not {'sports': None}",
+        "--pack other.safetensors --steer formal": "another pack",
+        "--steer sports": "steer {'formal': None}, not {'sports': None}",
         "--schedule 1,0": "schedule 'uniform', not [1.0, 0.0]",
         "--temperature 2": "temperature 0.8, not 2.0",
         "--no-gaps": "gaps True, not False",
@@ -204,6 +209,47 @@ def test_other_settings_are_refused_until_overwrite(job, tiny_with_tokenizer):
         assert files() == before
     assert job("-n 2 --overwrite").status == 0
     assert [row["index"] for row in written()] == list(range(24))
+
+
+def test_a_keyword_that_a_rerun_leaves_out_keeps_its_stored_value(job):
+    job("--temperature 2 --top-k 9 --ban off")
+    whole = written()
+    OUT.write_text(OUT.read_text().splitlines(keepends=True)[0])
+    flags = json.loads(Path("out.jsonl.job.json").read_text())["sampling"]
+    assert job().status == 0 and written() == whole
+    assert json.loads(Path("out.jsonl.job.json").read_text())["sampling"] == flags
+    assert "top_k 9, not 8" in job("--top-k 8").status
+
+
+def test_a_keyword_newer_than_the_record_is_off_whatever_the_recipe_says(job):
+    job("--ban off --no-repeat off --length 12 --temperature 0")
+    whole, path = written(), Path("out.jsonl.job.json")
+    record = json.loads(path.read_text())
+    del record["sampling"]["ban"], record["sampling"]["no_repeat"]
+    path.write_text(json.dumps(record | {"named": ["length"]}))
+    OUT.write_text(OUT.read_text().splitlines(keepends=True)[0])
+    assert job("--length 12").status == 0 and written() == whole
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("config.json", {"layer_norm_eps": 0.1}),
+        ("tokenizer_config.json", {"chat_template": "{{ messages[0].content }}"}),
+    ],
+)
+def test_a_job_does_not_resume_on_an_edited_checkpoint(job, tiny_with_tokenizer, name, change):
+    job()
+    path = shutil.copytree(tiny_with_tokenizer["roberta"], Path("moved")) / name
+    assert job("--model moved").status == 0
+    before = files()
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | change))
+    assert "other weights, config, tokenizer or template" in job("--model moved -n 2").status
+    assert files() == before
+
+
+def test_a_file_named_twice_is_refused(job):
+    assert "--input is given twice" in job("--input in.txt --input other.txt").status
 
 
 def test_a_larger_n_adds_rows_and_leaves_the_others_alone(job):
@@ -244,7 +290,7 @@ def test_a_file_that_is_not_this_jobs_is_left_alone(job):
 def test_a_damaged_output_is_named_and_left_alone(job):
     job()
     first, *rest = OUT.read_text().splitlines(keepends=True)
-    for line, message in (("my notes\n", "is not a row of this job"), (first, "repeats an index")):
+    for line, message in (("my notes\n", "is damaged"), (first, "repeats an index")):
         OUT.write_text("".join([first, line, *rest]))
         before = files()
         assert f"out.jsonl, line 2 {message}" in job().status
@@ -255,14 +301,14 @@ def test_settings_carry_a_format_version(job):
     job()
     path = Path("out.jsonl.job.json")
     settings = json.loads(path.read_text())
-    assert settings["format"] == 1
-    path.write_text(json.dumps(settings | {"format": 2}))
-    assert "out.jsonl.job.json has format version 2" in job().status
+    assert settings["format"] == 2
+    path.write_text(json.dumps(settings | {"format": 3}))
+    assert "out.jsonl.job.json has format version 3" in job().status
 
 
 def test_a_job_stops_when_its_output_is_deleted(job, batches):
     batches.before = lambda tasks: OUT.unlink(missing_ok=True)
-    assert "was deleted or replaced" in job("--batch-size 4").status
+    assert "was deleted while" in job("--batch-size 4").status
 
 
 @pytest.mark.parametrize(
@@ -311,8 +357,8 @@ def test_memory_does_not_grow_with_the_input(tiny_engine, tmp_path, request):
         source, output = tmp_path / f"{count}.jsonl", tmp_path / f"{count}.out"
         source.write_text((json.dumps({"prompt": [5, 6], "note": "x" * 2000}) + "\n") * count)
         tracemalloc.start()
-        with closing(Inputs.read(str(source))) as inputs, closing(Ledger(output, Rank())) as ledger:
-            Job(engine, engine.options(keywords={"length": 1}), inputs).write(ledger)
+        with closing(Inputs.read(str(source))) as inputs, closing(JobLog(output, Rank())) as log:
+            Job(engine, engine.options(keywords={"length": 1}), inputs).write(log)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert len(written(output)) == count

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from collections import Counter
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -16,12 +17,11 @@ import pytest
 import torch
 from support import DATA, random_pack
 from test_cli import run
-from test_jobs import OUT, written
+from test_jobs import OUT, as_row, written
 from test_verify import write_classifier
 
 from dlmengine import Engine
-from dlmengine.jobs import Rank, ledger, ranks
-from dlmengine.runtime import Scheduler
+from dlmengine.jobs import Inputs, Job, JobLog, Rank, ranks
 
 # Token ids, so that no process spends seconds importing a tokenizer.
 PROMPTS = [[1 + i % 50] * (1 + i % 3) for i in range(200)]
@@ -66,7 +66,7 @@ def assert_as_if_unbroken():
     seed = json.loads(Path(f"{OUT}.job.json").read_text())["seed"]
     engine = Engine.load(DATA / "mdlm", device="cpu")
     samples = engine.generate(PROMPTS, seed=seed, length=8, steps=8)
-    assert written() == [{"index": i, **vars(sample)} for i, sample in enumerate(samples)]
+    assert written() == [as_row(i, sample) for i, sample in enumerate(samples)]
 
 
 def as_rank(monkeypatch, number, count):
@@ -106,7 +106,8 @@ def test_a_job_survives_a_full_disk_then_ctrl_c_then_kill_9():
     assert_as_if_unbroken()
 
 
-def torchrun_with_a_rank_killed(path, flags=()):
+def torchrun_with_a_rank_killed(output, flags=()):
+    path = Path(f"{output}.rank1.jsonl")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -118,10 +119,10 @@ def torchrun_with_a_rank_killed(path, flags=()):
         wait_for_rows(process, 10, path)
         workers = {w.environ().get("RANK"): w for w in psutil.Process(process.pid).children()}
         os.kill(workers["1"].pid, signal.SIGKILL)
-        assert lines(path) < len(PROMPTS)
+        assert lines(path) < len(PROMPTS) // 2
         said = process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 0, said
-    assert "rows already" in said
+    assert "rows already" in said and not list(Path().glob("*.rank*"))
 
 
 @pytest.mark.slow
@@ -130,34 +131,51 @@ def test_torchrun_resumes_after_one_of_two_ranks_is_killed():
     assert_as_if_unbroken()
 
 
-@pytest.mark.slow
-def test_so_does_a_verified_table_of_unique_rows(tiny_with_tokenizer, tmp_path):
+def test_a_verified_table_has_unique_rows_under_any_ranks(tiny_with_tokenizer, monkeypatch):
     model = tiny_with_tokenizer["mdlm"]
-    judge = write_classifier(tmp_path / "judge", model, ["positive", "negative"])
+    judge = write_classifier(Path("judge"), model, ["positive", "negative"])
     random_pack().save("pack.safetensors")
     flags = ["--model", model, "--pack", "pack.safetensors", "--steer", "negative", "--seed", 1]
     flags += ["--verify", 0.6, "--judge", judge, "--unique", "--length", 1, "--steps", 1]
-    flags += ["--top-k", 3]
-    torchrun_with_a_rank_killed(Path("out.csv.rows.jsonl"), [*flags, "--output", "out.csv"])
-    rows = run(*JOB, *flags, "--output", "whole.csv", "--batch-size", 32, "--json").rows
-    assert any("duplicate" in row for row in rows) and {row["tries"] for row in rows} > {1, 2}
-    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+    flags += ["--top-k", 3, "--batch-size", 32, "--json"]
+    for count in (2, 3):
+        for number in reversed(range(count)):
+            as_rank(monkeypatch, number, count)
+            rows = run(*JOB, *flags, "--output", f"{count}.csv").rows
+            assert len(rows) == (0 if number else len(PROMPTS))
+    texts = Counter(row["text"] for row in rows if "duplicate" not in row)
+    assert set(texts.values()) == {1} and set(texts) == {row["text"] for row in rows}
+    assert {row["tries"] for row in rows if "duplicate" in row} == {4}
+    assert Path("2.csv").read_bytes() == Path("3.csv").read_bytes()
 
 
-def test_the_number_of_ranks_may_change_and_a_rank_mends_a_torn_line(monkeypatch):
-    real = Scheduler.step
-
-    def while_another_rank_dies(*arguments):
-        with OUT.open("a") as output:
-            output.write('{"index": 199, "pro')
-        return real(*arguments)
-
-    monkeypatch.setattr(Scheduler, "step", while_another_rank_dies)
-    for number, count, is_whole in ((0, 3, False), (1, 2, False), (0, 2, True)):
+def test_the_number_of_ranks_may_change_and_torn_or_merged_lines_do_no_harm(monkeypatch):
+    for number, count in ((0, 3), (2, 3), (1, 2)):
         as_rank(monkeypatch, number, count)
-        assert run(*JOB, "--batch-size", 32).status == 0
-        assert (len(written()) == len(PROMPTS)) == is_whole
-    monkeypatch.setattr(Scheduler, "step", real)
+        assert run(*JOB, "--batch-size", 32).status == 0 and not lines()
+        with open(f"{OUT}.rank{number}.jsonl", "a") as log:
+            log.write('{"index": 199, "pro')
+    # As a crash in the middle of a merge leaves it.
+    OUT.write_text(Path(f"{OUT}.rank2.jsonl").read_text().splitlines(keepends=True)[0])
+    as_rank(monkeypatch, 0, 1)
+    assert run(*JOB, "--batch-size", 32).status == 0 and not list(Path().glob("*.rank*"))
+    assert_as_if_unbroken()
+
+
+def test_ranks_keep_other_jobs_out_and_the_last_to_leave_merges(monkeypatch):
+    engine = Engine.load(DATA / "mdlm", device="cpu")
+    with closing(Inputs.read("in.jsonl")) as inputs:
+        job = Job(engine, engine.options(keywords={"length": 8, "steps": 8}), inputs)
+        with closing(JobLog(OUT, Rank(1, 2, 1))) as slow:
+            slow.begin(job._settings())
+            assert "Another job is already writing" in run(*JOB, "--overwrite").status
+            for number, count in ((1, 2), (0, 3)):
+                as_rank(monkeypatch, number, count)
+                assert "Another job is already writing" in run(*JOB).status
+            as_rank(monkeypatch, 0, 2)
+            assert "begun with other settings" in run(*JOB, "-n", 2, "--steps", 4).status
+            assert run(*JOB, "--batch-size", 32).status == 0 and not lines()
+            job.write(slow)
     assert_as_if_unbroken()
 
 
@@ -172,25 +190,12 @@ def test_only_the_last_rank_exits_on_failed_rows(monkeypatch):
     assert statuses[0] == 0 and "1 of 2 rows failed" in statuses[1]
 
 
-def test_a_rank_that_cannot_see_rank_zeros_files_says_so(monkeypatch):
-    monkeypatch.setattr(ledger, "SECONDS_FOR_RANK_ZERO", 0)
-    as_rank(monkeypatch, 1, 2)
-    assert "a file system that every machine shares" in run(*JOB).status
-
-
 def test_torchrun_refuses_what_a_restart_cannot_repeat(monkeypatch):
     as_rank(monkeypatch, 0, 1)
     assert "a restart would repeat --overwrite" in run(*JOB, "--overwrite").status
-    assert "not standard input" in run(*JOB, "--input", "-").status
+    assert "not standard input" in run("generate", "--input", "-", "--output", OUT).status
     assert "need an --output" in run("generate").status
     assert not OUT.exists()
-
-
-@pytest.mark.parametrize("count", [1, 2, 3, 8, 64])
-def test_ranks_share_the_rows_evenly(count):
-    shares = [list(filter(Rank(n, count).owns, range(5000))) for n in range(count)]
-    assert sorted(index for share in shares for index in share) == list(range(5000))
-    assert all(abs(len(share) - 5000 / count) < 5 for share in shares)
 
 
 def test_a_rank_takes_the_gpu_of_its_local_rank(monkeypatch):

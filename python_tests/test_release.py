@@ -1,4 +1,4 @@
-"""The two promises: what the first release wrote is still written, and what it stored opens."""
+"""The two promises: what earlier releases wrote is still written, and what they stored opens."""
 
 import json
 import logging
@@ -15,6 +15,8 @@ from dlmengine.analysis import write_report
 from dlmengine.bench.run import bench
 from dlmengine.cli import app
 from dlmengine.fit.run import Run
+from dlmengine.io.migrations import earlier_sampling
+from dlmengine.io.tables import read_input
 from dlmengine.sweep.run import load_table
 
 RELEASE, SECOND = DATA / "release_1", DATA / "release_2"
@@ -42,7 +44,8 @@ def command(tiny_with_tokenizer, tmp_path):
     "case", lines(SECOND / "samples.jsonl"), ids=lambda case: f"{case['family']}{case['settings']}"
 )
 def test_seeds_give_the_latest_releases_samples(tiny_engine, case):
-    samples = tiny_engine(case["family"]).generate(mixed_requests(), pack=PACK, **case["settings"])
+    settings = earlier_sampling(case["family"]) | case["settings"]
+    samples = tiny_engine(case["family"]).generate(mixed_requests(), pack=PACK, **settings)
     assert [[sample.tokens, sample.text, sample.seed] for sample in samples] == case["samples"]
 
 
@@ -56,6 +59,46 @@ def test_a_half_done_job_resumes_to_the_same_rows(command):
     assert len(found) == len(whole) == 6
     for new, old in zip(found, whole, strict=True):
         assert {key: new[key] for key in old} == old
+
+
+@pytest.mark.parametrize("name", ["job.jsonl", "job.csv", "job.tsv", "job.parquet", "ranks.jsonl"])
+def test_the_second_releases_jobs_resume_to_the_same_rows(command, name, monkeypatch):
+    def table(path):
+        return sorted((row for _, row in read_input(path, "prompt")), key=lambda row: row["index"])
+
+    monkeypatch.chdir(shutil.copytree(SECOND, "second"))
+    job = [
+        "--input",
+        "prompts.jsonl",
+        "--pack",
+        "learned.safetensors",
+        "--steer",
+        "calm",
+        "-n",
+        "2",
+    ]
+    for rank in range(2):  # with no --length or --steps, which the record has
+        if name == "ranks.jsonl":
+            for key, value in {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2}.items():
+                monkeypatch.setenv(key, str(value))
+        command("generate", *job, "--output", name)
+    whole = table(f"whole/{name}")
+    assert len(whole) == 8
+    assert [{key: row[key] for key in whole[0]} for row in table(name)] == whole
+    assert json.loads(Path(f"{name}.job.json").read_text())["checkpoint"]
+
+
+@pytest.mark.network
+def test_the_second_releases_sweep_keeps_its_samples_and_resumes(command):
+    out = shutil.copytree(SECOND / "sweep", Path("sweep"))
+    whole, flags = lines(out / "samples.jsonl"), ["--strengths", "2", "-n", "2"]
+    flags += ["--methods", "uniform,adaptive", "--dtype", "bfloat16"]
+    command("sweep", "run/pack.safetensors", *flags)
+    assert lines(out / "samples.jsonl") == whole
+    assert load_table(out).points == load_table(SECOND / "sweep").points
+    (out / "samples.jsonl").write_bytes((SECOND / "sweep/samples.jsonl").read_bytes()[:-40])
+    command("sweep", "run/pack.safetensors", *flags)
+    assert [row["key"] for row in lines(out / "samples.jsonl")] == [row["key"] for row in whole]
 
 
 def test_a_run_opens_whole(command):

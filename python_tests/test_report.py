@@ -22,7 +22,7 @@ from dlmengine.fit import pipeline
 from dlmengine.fit.run import Run
 from dlmengine.fit.settings import fit_settings
 from dlmengine.io.log import locked
-from dlmengine.judges.models import Judge, Panel
+from dlmengine.judges.models import Judge, Scorer
 from dlmengine.steering.records import Sensitivity
 from dlmengine.sweep.run import sweep, sweep_settings
 
@@ -74,7 +74,9 @@ def finished(tiny_engine, tmp_path_factory):
     engine, run = tiny_engine("roberta"), home / "run"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Judge, "__call__", count_letters)
-        patch.setattr(Panel, "perplexity", lambda _, texts: [90 / len(set(t)) for t in texts])
+        patch.setattr(Judge, "load", lambda _: None)
+        patch.setattr(Judge, "digests", {})
+        patch.setattr(Scorer, "perplexity", lambda _, texts: [90 / len(set(t)) for t in texts])
         settings = fit_settings(engine.recipe, engine.model.spec, changes, quick=True)
         pack = pipeline.fit(engine, settings, run)
         plan = {"targets": [POLES[0], POLES[3]], "samples": 4, "strengths": [1, 4], **generating}

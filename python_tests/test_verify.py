@@ -10,14 +10,16 @@ from pathlib import Path
 import pytest
 import test_jobs
 import torch
+from safetensors.torch import load_file, save_file
 from support import random_pack
 from test_jobs import OUT, files, written
 
-from dlmengine import Request, verify
+from dlmengine import Request, Sample
 from dlmengine.errors import InputError
 from dlmengine.judges.poles import PoleJudges
-from dlmengine.judges.text import is_repetitive
+from dlmengine.runtime import Row
 from dlmengine.steering.records import JudgeSpec
+from dlmengine.tasks.guards import is_repetitive
 
 job, batches = test_jobs.job, test_jobs.batches  # fixtures
 
@@ -96,7 +98,7 @@ def test_a_row_that_never_passes_keeps_its_best_try(generate):
 
 def test_a_repetitive_try_is_made_again_at_the_same_strength(generate, monkeypatch):
     [first] = generate(verify=0.5, judge=always(1))
-    monkeypatch.setattr(verify, "is_repetitive", lambda text: text == first.completion)
+    monkeypatch.setattr(Sample, "repetitive", property(lambda s: s.tokens == first.tokens))
     [second] = generate(verify=0.5, judge=always(1))
     assert (first.tries, second.tries) == (1, 2) and second.steer == first.steer
 
@@ -114,8 +116,43 @@ def test_verify_0_scores_the_samples_of_a_plain_call(generate):
     assert [s.scores for s in scored] == [
         {"sports": 0.25},
         {"not sports": 0.75, "formal": 0.25},
-        {},
+        {"sports": 0.25},
     ]
+
+
+def test_a_given_judge_is_asked_of_unsteered_rows(generate, tiny_engine, classifier):
+    samples = generate(PROMPTS, steer=None, verify=0.6, judge=by_chance)
+    assert {sample.tries for sample in samples} > {1, 2}
+    for sample in samples:
+        assert sample.scores == {"judge": by_chance([sample.text])[0]} and not sample.steer
+        assert sample.verified == (sample.scores["judge"] >= 0.6)
+    engine, asked = tiny_engine("roberta"), {"verify": 0, "length": 2, "seed": 0}
+    [by_name] = engine.generate("a", judge={"kind": f"{classifier}:positive"}, **asked)
+    [by_label] = engine.generate("a", judge=f"{classifier}:positive", **asked)
+    assert by_label.scores == {"positive": by_name.scores["kind"]}
+    with pytest.raises(InputError, match=r"no pole to judge\. Name a label"):
+        engine.generate("a", judge=str(classifier), **asked)
+
+
+def test_an_empty_reply_is_scored_and_never_verified(tiny_engine, classifier, monkeypatch):
+    judges = PoleJudges(PACK, f"{classifier}:positive", torch.device("cpu"))
+    judges.load(["sports"])
+    empty, other = judges(["", "a"], [["sports"]] * 2)
+    assert 0 < empty["sports"] < 1 and [other] == judges(["a"], [["sports"]])
+    real = Row.sample
+    monkeypatch.setattr(Row, "sample", lambda row: replace(real(row), text="", completion=""))
+    [sample] = tiny_engine("roberta").generate("a", length=1, verify=0.5, judge=always(1))
+    assert (sample.verified, sample.tries) == (False, 4)
+
+
+def test_a_job_does_not_resume_under_a_retrained_judge(job, classifier):
+    judge = shutil.copytree(classifier, Path("judge"))
+    flags = f"--steer negative --verify 0.5 --judge {judge}"
+    assert job(flags).status == 0
+    tensors = load_file(judge / "model.safetensors")
+    tensors = {name: t + (name == "classifier.weight") for name, t in tensors.items()}
+    save_file(tensors, judge / "model.safetensors", {"format": "pt"})
+    assert "another version of the judge judge" in job(f"{flags} -n 2").status
 
 
 def test_a_judge_is_called_in_batches_and_once_for_all_its_poles(generate):

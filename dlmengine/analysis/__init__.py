@@ -1,4 +1,4 @@
-"""When and where attributes form: the paper's measures, and the report. See docs/report.md."""
+"""When and where attributes form: the paper's measures, and the report. See docs/fitting.md."""
 
 from dlmengine.analysis.ablation import Ablation, ablate, layer_windows
 from dlmengine.analysis.effects import (

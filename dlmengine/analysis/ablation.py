@@ -8,7 +8,7 @@ from dlmengine.fit.features import assemble, strongest
 from dlmengine.fit.run import Run
 from dlmengine.steering import Pack
 from dlmengine.sweep.metrics import Summary, interference, summarize
-from dlmengine.sweep.trials import Condition, Trials
+from dlmengine.sweep.trials import Condition, Evaluator
 
 Cut = tuple[Sequence[int], int]  # the layers kept, and the features kept for each pole and layer
 
@@ -30,7 +30,11 @@ def layer_windows(layers: Sequence[int]) -> list[list[int]]:
 
 
 def ablate(
-    run: Run, trials: Trials, strengths: Mapping[str, float], cuts: Sequence[Cut], samples: int
+    run: Run,
+    evaluator: Evaluator,
+    strengths: Mapping[str, float],
+    cuts: Sequence[Cut],
+    samples: int,
 ) -> list[Ablation]:
     """Steer each pole uniformly with each cut, on the same prompts and seeds.
 
@@ -53,7 +57,7 @@ def ablate(
             conditions.append(Condition(packs[key], {pole: strength}, label=label))
             planned.append((name, pole, layers, count))
 
-    plain, *results = trials.run(conditions, samples, "Ablating")
+    plain, *results = evaluator.run(conditions, samples, "Ablating")
     found = []
     for (name, pole, layers, count), scored in zip(planned, results, strict=True):
         summary, unsteered = summarize(scored, [pole]), summarize(plain, [pole])

@@ -14,24 +14,24 @@ import torch
 from dlmengine.analysis.ablation import Cut, ablate, layer_windows
 from dlmengine.analysis.lens import logit_lens
 from dlmengine.engine import Engine
-from dlmengine.errors import check_format, unknown
+from dlmengine.errors import unknown
 from dlmengine.fit.dynamics import Trajectory, trajectories_in_batches
 from dlmengine.fit.probing import accuracy_by_layer
 from dlmengine.fit.run import Run
 from dlmengine.fit.words import promoted_words
-from dlmengine.io.files import PathLike, read_json, write_json
+from dlmengine.io.files import PathLike, write_json
 from dlmengine.io.log import locked
+from dlmengine.io.migrations import newest_format, read_stored
 from dlmengine.io.progress import progress
-from dlmengine.judges.models import Panel
+from dlmengine.judges.models import Scorer
 from dlmengine.limits import whole_number
 from dlmengine.samplers.random import row_seed
 from dlmengine.steering import Pack
 from dlmengine.sweep.run import sweep_settings
-from dlmengine.sweep.trials import Trials
+from dlmengine.sweep.trials import Evaluator
 from dlmengine.tasks.requests import Request
 from dlmengine.tasks.task import make_task
 
-FORMAT = 1
 SAMPLES = 20
 FEATURES_READ = 3  # for each pole and layer, as in Table 4
 LENS_LOOKS = 8
@@ -72,7 +72,12 @@ def measure(
                 logger.info("lens: left out, as this model has no mask token")
                 continue
             result = work(run, engine, engine.pack, samples)
-            record = {"format": FORMAT, "after": after, "samples": samples, "result": result}
+            record = {
+                "format": newest_format("measure"),
+                "after": after,
+                "samples": samples,
+                "result": result,
+            }
             write_json(_path(run, name), record)
             logger.info("%s: done", name)
 
@@ -82,8 +87,7 @@ def saved(run: Run, name: str) -> dict[str, Any] | None:
     path, calibration = _path(run, name), run.result("calibration")
     if calibration is None or not path.is_file():
         return None
-    record = read_json(path)
-    check_format(record.get("format"), FORMAT, path)
+    record = read_stored(path, "measure")
     return record if record["after"] == calibration.name else None
 
 
@@ -145,9 +149,9 @@ def _ablations(run: Run, engine: Engine, pack: Pack, samples: int) -> list[dict[
     cuts += [(layers, count) for count in FEATURE_COUNTS if count != own]
     log = _path(run, "ablations").with_suffix(".jsonl")
     log.parent.mkdir(exist_ok=True)
-    panel, seed = Panel(pack.attributes, engine.device), row_seed(settings.seed, ABLATION_SEED)
-    trials = Trials(engine, panel, log, settings.prompts, settings.sampling, seed)
-    return [row.model_dump() for row in ablate(run, trials, strengths, cuts, samples)]
+    scorer, seed = Scorer(pack.attributes, engine.device), row_seed(settings.seed, ABLATION_SEED)
+    evaluator = Evaluator(engine, scorer, log, settings.prompts, settings.sampling, seed)
+    return [row.model_dump() for row in ablate(run, evaluator, strengths, cuts, samples)]
 
 
 MEASURES: dict[str, Callable[[Run, Engine, Pack, int], Any]] = {

@@ -59,6 +59,8 @@ def fit(
         attribute = _attribute(poles, judge)
         attribute |= {"corpus": corpus, "text_column": text_column, "label_column": label_column}
         changes["attributes"] = {"/".join(attribute["poles"]): attribute}
+    elif (text_column, label_column) != ("text", "label"):
+        raise InputError("--text-column and --label-column need a --corpus.")
     if layers and sae:
         raise InputError("The SAEs decide the layers: leave out --layers, or write LAYER=SOURCE.")
     flags = {
@@ -116,5 +118,7 @@ def _attribute(poles: str, judge: Text) -> dict[str, Any]:
     if judge:
         model, _, labels = judge.partition(":")
         classes = _listed(labels) if labels else names
-        attribute["judge"] = {"model": model, "labels": dict(zip(names, classes, strict=False))}
+        if len(classes) != 2:
+            raise InputError(f"--judge takes two labels, as ID:A,B, not {labels!r}.")
+        attribute["judge"] = {"model": model, "labels": dict(zip(names, classes, strict=True))}
     return attribute

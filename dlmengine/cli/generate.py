@@ -35,13 +35,7 @@ def generate(
         Option(metavar="X", help="Retry a row until its poles' judges give X. 0 only scores."),
     ] = None,
     tries: Annotated[int | None, Option(help="The most for a row. Default: 4.")] = None,
-    judge: Annotated[
-        list[str] | None,
-        Option(
-            metavar="[POLE=]MODEL[:LABEL]",
-            help="A classifier, or zero-shot. Repeat for several. Default: the pack's.",
-        ),
-    ] = None,
+    judge: options.Judges = None,
     unique: Annotated[bool, Option("--unique", help="Retry a row whose text exists.")] = False,
     source: jobs.Source = None,
     encoding: options.Encoding = "utf-8",
@@ -69,6 +63,7 @@ def generate(
     from dlmengine.cli.watch import watching
     from dlmengine.engine import Engine
     from dlmengine.jobs import Inputs, Job, Rank
+    from dlmengine.jobs.settings import Settings
     from dlmengine.judges.poles import parse_judges
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_schedule, parse_steer
@@ -81,17 +76,16 @@ def generate(
     if chosen is not None:
         resolve(chosen, strengths, weights)
 
-    def make_job(inputs: Inputs, rank: Rank) -> Job:
-        if watch and rank.is_launched:
+    def make_job(inputs: Inputs, placed: dict[str, Any], stored: Settings | None) -> Job:
+        if watch and Rank.from_environment().is_launched:
             raise InputError("Under torchrun the ranks share a terminal, so none can --watch.")
-        placed: dict[str, Any] = loading | {"device": rank.device(loading.get("device"))}
         engine = Engine.load(pack=chosen, graphs=graphs, **placed)
         shared = engine.options(strengths, weights, seed, None, sampling)
         show = stack.enter_context(watching()) if watch else None
-        return Job(engine, shared, inputs, n, batch_size, show, checks)
+        return Job(engine, shared, inputs, n, batch_size, show, checks, stored=stored)
 
     with ExitStack() as stack:
-        jobs.run_job(files, make_job, _print_text, as_json, n)
+        jobs.run_job(files, loading, make_job, _print_text, as_json, n)
 
 
 def _print_text(row: dict[str, Any], total: int) -> None:
@@ -103,6 +97,6 @@ def _print_text(row: dict[str, Any], total: int) -> None:
     say(label + str(row["tokens"] if row["text"] is None else row["text"]))
     notes = [f"{pole} {score:.2f}" for pole, score in (row["scores"] or {}).items()]
     notes += ["not verified"] if row["verified"] is False else []
-    notes += [mark for mark in ("repetitive", "duplicate") if mark in row]
+    notes += [mark for mark in ("repetitive", "duplicate") if row.get(mark)]
     if notes:
         logger.info("%s%s", label, ", ".join(notes))

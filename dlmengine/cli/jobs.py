@@ -15,7 +15,8 @@ from dlmengine.cli.output import say
 from dlmengine.errors import InputError
 
 if TYPE_CHECKING:
-    from dlmengine.jobs import Inputs, Job, Rank
+    from dlmengine.jobs import Inputs, Job
+    from dlmengine.jobs.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -87,21 +88,24 @@ class Files:
 
 def run_job(
     files: Files,
-    make_job: Callable[["Inputs", "Rank"], "Job"],
+    loading: dict[str, Any],
+    make_job: Callable[["Inputs", dict[str, Any], "Settings | None"], "Job"],
     print_row: Callable[[dict[str, Any], int], None],
     as_json: bool,
     n: int = 1,
 ) -> None:
     """`make_job` loads the model, so all that can be refused without it comes first.
 
+    It is given the inputs, `loading` with this rank's device, and the settings to resume.
     `print_row` is given each row and the number of rows, if there is no output and no `--json`.
     """
-    from dlmengine.jobs import Inputs, Ledger, Rank
+    from dlmengine.jobs import Inputs, JobLog, Rank
     from dlmengine.jobs.job import count_rows
 
     rank = Rank.from_environment()
     if rank.is_launched:
         files.check_restartable()
+    loading = loading | {"device": rank.device(loading.get("device"))}
     with ExitStack() as stack:
         if files.source is None:
             inputs = Inputs.of(files.texts or [""])
@@ -110,15 +114,15 @@ def run_job(
         stack.enter_context(closing(inputs))
         total = count_rows(inputs, n)
         if files.output is None:
-            job = make_job(inputs, rank)
+            job = make_job(inputs, loading, None)
             job.emit(_print_json if as_json else lambda row: print_row(row, total))
             return
-        ledger = stack.enter_context(closing(Ledger(files.output, rank, files.overwrite)))
-        job = make_job(inputs, rank)
+        log = stack.enter_context(closing(JobLog(files.output, rank, files.overwrite)))
+        job = make_job(inputs, loading, log.stored)
         try:
-            job.write(ledger, _print_json if as_json else None)
+            job.write(log, _print_json if as_json else None)
         except KeyboardInterrupt:
-            logger.info("Stopped. %s", ledger.how_to_resume)
+            logger.info("Stopped. %s", log.how_to_resume)
             raise
 
 

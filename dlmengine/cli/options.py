@@ -68,6 +68,13 @@ Weights = Annotated[
     str | None,
     Option(help="int8 or int4: smaller, faster on a CPU, and less exact. Default: the dtype."),
 ]
+Judges = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[POLE=]MODEL[:LABEL]",
+        help="A classifier, or zero-shot. Repeat for several. Default: the pack's.",
+    ),
+]
 Graphs = Annotated[bool, Option("--graphs", help="Replay each pass as a CUDA graph.")]
 Encoding = Annotated[str, Option(help="The text encoding of the input files.")]
 Schedule = Annotated[
@@ -87,6 +94,15 @@ LOADING = {
     "weights": Weights,
     "recipe": RecipeName,
     "mask_id": MaskId,
+    "prompt_format": Annotated[
+        str | None, Option(help="chat or plain, if the model's files do not say which it is for.")
+    ],
+    "block_size": Annotated[
+        int | None, Option(help="The block size that SDAR was trained at, if its files do not say.")
+    ],
+    "base": Annotated[
+        str | None, Option(help="An adapter's base model, if it is not where the adapter says.")
+    ],
 }
 
 

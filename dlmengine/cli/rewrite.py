@@ -25,7 +25,9 @@ def rewrite(
     ] = None,
     packs: options.Packs = None,
     share: Annotated[float, Option(help="The most that may change, of a text's words.")] = 0.3,
-    temperature: Annotated[float, Option(help="0 takes the best-scored words.")] = 0.3,
+    temperature: Annotated[
+        float | None, Option(help="0 takes the best-scored words. Default: 0.3.")
+    ] = None,
     seed: Annotated[int | None, Option(help="Default: a fresh one.")] = None,
     source: jobs.Source = None,
     encoding: options.Encoding = "utf-8",
@@ -51,8 +53,9 @@ def rewrite(
     files = jobs.Files(texts, source, encoding, output, overwrite, "text", bool(steer))
 
     from dlmengine.engine import Engine
-    from dlmengine.jobs import Inputs, Job, Rank
-    from dlmengine.rewriting.rewrite import Rewriter, checked_share, rewrite_options
+    from dlmengine.jobs import Inputs, Job
+    from dlmengine.jobs.settings import Settings
+    from dlmengine.rewriting.rewrite import TEMPERATURE, Rewriter, checked_share, rewrite_options
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_steer
 
@@ -61,13 +64,21 @@ def rewrite(
     if chosen is not None:
         resolve(chosen, strengths, "uniform")
 
-    def make_job(inputs: Inputs, rank: Rank) -> Job:
-        placed: dict[str, Any] = loading | {"device": rank.device(loading.get("device"))}
+    def make_job(inputs: Inputs, placed: dict[str, Any], stored: Settings | None) -> Job:
         engine = Engine.load(pack=chosen, **placed)
-        shared = rewrite_options(engine, strengths, seed, None, {"temperature": temperature})
-        return Job(engine, shared, inputs, batch_size=batch_size, rewriter=Rewriter(engine, share))
+        default = TEMPERATURE if stored is None else stored.sampling["temperature"]
+        keywords = {"temperature": default if temperature is None else temperature}
+        shared = rewrite_options(engine, strengths, seed, None, keywords)
+        return Job(
+            engine,
+            shared,
+            inputs,
+            batch_size=batch_size,
+            rewriter=Rewriter(engine, share),
+            stored=stored,
+        )
 
-    jobs.run_job(files, make_job, _print_changes, as_json)
+    jobs.run_job(files, loading, make_job, _print_changes, as_json)
 
 
 def _print_changes(row: dict[str, Any], total: int) -> None:

@@ -32,6 +32,7 @@ def sweep(
     strengths: Annotated[
         Text, Option(help="Such as 1,2,4. Default: the recipe's, or five around the recommended.")
     ] = None,
+    judge: options.Judges = None,
     samples: Annotated[int | None, Option("-n", help="Samples for each condition.")] = None,
     seed: int = 0,
     most_perplexity: Annotated[float, Option(help="The gate on median GPT-2 perplexity.")] = 100,
@@ -43,8 +44,10 @@ def sweep(
     from dlmengine.engine import Engine
     from dlmengine.errors import InputError
     from dlmengine.fit.run import MANIFEST, Run
+    from dlmengine.judges.poles import parse_judges
     from dlmengine.sweep.run import sweep, sweep_settings
 
+    judges = parse_judges(judge or [])
     given = {
         "methods": _listed(methods),
         "combinations": [_listed(poles, "+") for poles in _listed(combinations) or ()] or None,
@@ -65,7 +68,7 @@ def sweep(
     if engine.pack is None:
         raise InputError(engine.options().no_pack)
     settings = sweep_settings(engine, engine.pack, changes)
-    _print(sweep(engine, engine.pack, settings, out or Path("sweep")))
+    _print(sweep(engine, engine.pack, settings, out or Path("sweep"), judges))
 
 
 def _listed(text: Text, separator: str = ",") -> list[str] | None:

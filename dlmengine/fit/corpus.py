@@ -1,6 +1,5 @@
 """Corpora: one pass over each file, keeping a bounded random sample of its texts."""
 
-import hashlib
 import logging
 import math
 import random
@@ -16,6 +15,7 @@ from pydantic import BaseModel
 from dlmengine.errors import InputError
 from dlmengine.fit.settings import AttributeSettings, FitSettings
 from dlmengine.io.files import reading
+from dlmengine.io.hashing import file_digest
 from dlmengine.io.hub import download
 from dlmengine.io.progress import progress
 from dlmengine.io.tables import folded, location, read_rows
@@ -77,8 +77,8 @@ def locate(source: str) -> Path:
 
 
 def content_hash(source: str) -> str:
-    with reading(source), locate(source).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with reading(source):
+        return file_digest(locate(source))
 
 
 def texts_of(

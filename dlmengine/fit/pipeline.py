@@ -21,12 +21,12 @@ from dlmengine.fit.settings import FitSettings, default_layers, likely_layers
 from dlmengine.io.files import read_json, read_tensors, write_json, write_tensors
 from dlmengine.io.hashing import digest
 from dlmengine.io.log import locked
-from dlmengine.judges.models import EMBEDDER, Embedder, Judge, Panel, train_head
+from dlmengine.judges.models import EMBEDDER, Embedder, Judge, Scorer, train_head
 from dlmengine.sae import SAE, load_sae
 from dlmengine.samplers.random import row_seed
 from dlmengine.steering import Pack
 from dlmengine.steering.records import JudgeSpec, Pole
-from dlmengine.sweep.trials import Trials
+from dlmengine.sweep.trials import Evaluator
 from dlmengine.tasks.requests import Request
 from dlmengine.tasks.task import make_task
 
@@ -62,11 +62,11 @@ def fit(engine: Engine, settings: FitSettings, out: Path) -> Pack:
         judged = {name: replace(a, **judges[name]) for name, a in pack.attributes.items()}
         pack = replace(pack, attributes=judged, model=engine.identity, name=str(run.pack_path))
 
-        panel = Panel(pack.attributes, engine.device)
-        pack = _dynamics_stage(run, engine, pack, panel)
-        pack = _calibration_stage(run, engine, pack, panel)
+        scorer = Scorer(pack.attributes, engine.device)
+        pack = _dynamics_stage(run, engine, pack, scorer)
+        pack = _calibration_stage(run, engine, pack, scorer)
         if settings.sensitivity:
-            pack = _sensitivity_stages(run, engine, pack, panel)
+            pack = _sensitivity_stages(run, engine, pack, scorer)
         pack = replace(pack, made=[_provenance(run)])
         # A stage like the others, so that a refit loses no earlier pack.
         inputs = [pack.made, run.needed("calibration").name]
@@ -134,8 +134,9 @@ def _judge_stages(run: Run, engine: Engine) -> dict[str, dict[str, Any]]:
             spec = JudgeSpec(model=EMBEDDER, labels=labels, classes=list(texts.judging))
             head = tensors["head"]
             logger.info("The judge of %s is %.0f%% accurate", name, 100 * figures["accuracy"])
-        elif run.result("calibration") is None:
-            Judge(spec, None, engine.device)(["A check that it loads."])
+        judge = Judge(spec, head, engine.device)
+        judge.load()
+        run.check_judges(judge.digests)
         found[name] = {"judge": spec, "judge_head": head}
     return found
 
@@ -182,14 +183,14 @@ def _feature_stage(run: Run, engine: Engine, saes: dict[int, SAE], name: str) ->
     return run.contrast(name)
 
 
-def _dynamics_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
+def _dynamics_stage(run: Run, engine: Engine, pack: Pack, scorer: Scorer) -> Pack:
     settings = run.settings
     inputs = settings.subset(*GENERATING, "features_per_pole", "dynamics_samples", "blocks")
     inputs["after"] = [run.needed(run.stage_name("features", a)).name for a in settings.attributes]
     inputs["confident"] = [attribute.confident for attribute in settings.attributes.values()]
 
     def work(folder: Path) -> None:
-        curves, poles = measure_dynamics(engine, pack, settings, panel.confidence)
+        curves, poles = measure_dynamics(engine, pack, settings, scorer.confidence)
         write_tensors(folder / "curves.safetensors", curves, poles)
 
     poles = read_tensors(run.stage("dynamics", inputs, work) / "curves.safetensors")[1]
@@ -197,7 +198,7 @@ def _dynamics_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
     return with_poles(pack, {pole: found | {"sampler": sampler} for pole, found in poles.items()})
 
 
-def _calibration_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
+def _calibration_stage(run: Run, engine: Engine, pack: Pack, scorer: Scorer) -> Pack:
     settings = run.settings
     inputs = settings.subset("gate", "measured_poles", "calibration_samples")
     inputs["after"] = run.needed("dynamics").name
@@ -207,15 +208,15 @@ def _calibration_stage(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pa
     def work(folder: Path) -> None:
         seed = row_seed(settings.seed, 2)
         log = folder / "samples.jsonl"
-        trials = Trials(engine, panel, log, settings.prompts, settings.sampling, seed)
+        evaluator = Evaluator(engine, scorer, log, settings.prompts, settings.sampling, seed)
         poles = settings.measured_poles or pack.poles
-        found = calibrate(trials, pack, poles, spread, settings.calibration_samples)
+        found = calibrate(evaluator, pack, poles, spread, settings.calibration_samples)
         write_json(folder / "poles.json", found)
 
     return with_poles(pack, read_json(run.stage("calibration", inputs, work) / "poles.json"))
 
 
-def _sensitivity_stages(run: Run, engine: Engine, pack: Pack, panel: Panel) -> Pack:
+def _sensitivity_stages(run: Run, engine: Engine, pack: Pack, scorer: Scorer) -> Pack:
     settings = run.settings
     twins = Twins(engine, pack, settings.prompts, settings.sampling, row_seed(settings.seed, 3))
     found = {}
@@ -223,7 +224,7 @@ def _sensitivity_stages(run: Run, engine: Engine, pack: Pack, panel: Panel) -> P
 
         def work(folder: Path, name: str = name) -> None:
             attribute, side = pack.find(name)
-            judge = panel.judges[attribute]
+            judge = scorer.judges[attribute]
             measured, warnings = measure_sensitivity(
                 twins,
                 name,

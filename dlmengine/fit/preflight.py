@@ -17,7 +17,7 @@ def checked_settings(
     """`loading` has the keywords that `Engine.load` is about to be given."""
     device = choose_device(loading.get("device"))
     dtype = choose_dtype(loading.get("dtype"), device)
-    names = ("model", "revision", "recipe", "mask_id")
+    names = ("model", "revision", "recipe", "mask_id", "block_size", "base")
     checkpoint, recipe = open_checkpoint(*(loading.get(name) for name in names))
     outline, manifest = dry_run(checkpoint.config)
     spec = outline.spec

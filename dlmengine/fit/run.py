@@ -6,45 +6,42 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dlmengine.engine import Engine
-from dlmengine.errors import InputError, LoadError, check_format, validate
+from dlmengine.errors import InputError, LoadError, validate
 from dlmengine.fit.corpus import Corpus
 from dlmengine.fit.features import Contrast
 from dlmengine.fit.settings import FitSettings
 from dlmengine.io.files import PathLike, read_json, read_tensors, write_json
 from dlmengine.io.hashing import digest
+from dlmengine.io.migrations import newest_format, read_stored, stage_conditions
+from dlmengine.jobs.settings import Provenance
 from dlmengine.sae import SAE, load_sae
 from dlmengine.steering.pack import FILE_NAME
-from dlmengine.steering.records import ModelIdentity
 
-FORMAT = 1
 MANIFEST = "run.json"
-METHOD = 2  # of the stages; the first release, which kept no record, is 1
+METHOD = 2  # of the stages
 
 logger = logging.getLogger(__name__)
 
 
-class Manifest(BaseModel):
-    format: int = FORMAT
+class Manifest(Provenance):
+    format: int = newest_format("run")
     source: str  # what Engine.load opens the model by
-    loading: dict[str, Any] = {}  # and the other keywords that it needs for that
-    model: ModelIdentity
     settings: FitSettings
-    stages: dict[str, str] = {}  # the latest fit's stages, and their folders under stages/
+    stages: dict[str, str] = Field(default_factory=dict)  # the latest fit's, with their folders
 
 
 class Conditions(BaseModel):
     """What shapes a stage's result, but is no reason to throw a finished one away."""
 
-    method: int = 1
+    method: int
     precision: str | None = None  # such as float32, or bfloat16 with int8 weights
 
     @classmethod
     def of(cls, stage: Path) -> "Conditions":
-        path = stage / "begun.json"
-        return validate(cls, read_json(path), path) if path.exists() else cls()
+        return validate(cls, stage_conditions(stage), stage)
 
 
 class Run:
@@ -58,9 +55,7 @@ class Run:
         path = Path(folder, MANIFEST)
         if not path.is_file():
             raise LoadError(f"{folder} is not a run folder: it has no {MANIFEST}.")
-        data = read_json(path)
-        check_format(data.get("format"), FORMAT, path)
-        return cls(Path(folder), validate(Manifest, data, path))
+        return cls(Path(folder), validate(Manifest, read_stored(path, "run"), path))
 
     @classmethod
     def start(cls, folder: Path, engine: Engine, settings: FitSettings) -> "Run":
@@ -69,22 +64,21 @@ class Run:
         loading = dict(engine.loading)
         if weights := loading.pop("weights", None):  # each command chooses anew, as it does a dtype
             precision += f" with {weights} weights"
-        manifest = Manifest(
-            source=engine.source, loading=loading, model=engine.identity, settings=settings
-        )
+        manifest = Manifest.of(engine, source=engine.source, loading=loading, settings=settings)
         if (folder / MANIFEST).exists():
             earlier = cls.open(folder).manifest
-            if not earlier.model.matches(manifest.model):
-                raise InputError(f"{folder} is a run of {earlier.model.id}: choose another --out.")
-            if earlier.loading != loading:
-                raise InputError(
-                    f"{folder} loaded its model with {earlier.loading or 'the defaults'}: do so "
-                    "again, or choose another --out."
-                )
+            _check_unchanged(folder, manifest, earlier)
+            manifest.judge_digests = earlier.judge_digests
             manifest.stages = {n: stage for n, stage in earlier.stages.items() if n != "pack"}
         elif (folder / FILE_NAME).exists():
             raise InputError(f"{folder} holds a pack that no fit there made: choose another --out.")
         return cls(folder, manifest, precision)
+
+    def check_judges(self, digests: dict[str, str]) -> None:
+        """Refuse a judge that has changed since this folder first used it."""
+        wanted = self.manifest.model_copy(update={"judge_digests": digests})
+        _check_unchanged(self.folder, wanted, self.manifest)
+        self.manifest.judge_digests |= digests
 
     @property
     def settings(self) -> FitSettings:
@@ -106,7 +100,13 @@ class Run:
             model = self.manifest.source
             loading.setdefault("revision", self.manifest.model.revision)
         loading = self.manifest.loading | loading
-        return Engine.load(model, self.needed("pack"), device, dtype, **loading)
+        engine = Engine.load(model, self.needed("pack"), device, dtype, **loading)
+        wanted = self.manifest.model_copy(update={"checkpoint": engine.digest})
+        if changes := wanted.changes_from(self.manifest):
+            raise InputError(
+                f"{self.folder} was fitted with {'; '.join(changes)}. Name that model with --model."
+            )
+        return engine
 
     def result(self, name: str) -> Path | None:
         """A finished stage's folder."""
@@ -188,6 +188,11 @@ class Run:
 
     def _save(self) -> None:
         write_json(self.folder / MANIFEST, self.manifest.model_dump(mode="json"))
+
+
+def _check_unchanged(folder: Path, wanted: Manifest, stored: Manifest) -> None:
+    if changes := wanted.changes_from(stored):
+        raise InputError(f"{folder} was begun with {'; '.join(changes)}. Choose another --out.")
 
 
 def _set_aside(stage: Path, begun: Conditions) -> Path:

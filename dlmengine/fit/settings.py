@@ -145,6 +145,6 @@ def fit_settings(recipe: Recipe, spec: Spec, changes: dict[str, Any], quick: boo
     poles = [pole for attribute in settings.attributes.values() for pole in attribute.poles]
     if len(set(poles)) < len(poles):
         raise InputError(f"Each pole needs a name of its own, but they are {', '.join(poles)}.")
-    for pole in set(settings.measured_poles or ()) - set(poles):
-        raise InputError(f"measured_poles names {pole!r}, which is not among {', '.join(poles)}.")
+    if absent := [pole for pole in settings.measured_poles or () if pole not in poles]:
+        raise InputError(f"measured_poles names {absent[0]!r}, not one of {', '.join(poles)}.")
     return settings

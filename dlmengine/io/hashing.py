@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,3 +19,8 @@ def digest(inputs: Any) -> str:
         inputs, sort_keys=True, default=lambda array: hashlib.sha256(raw_bytes(array)).hexdigest()
     )
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,7 +2,9 @@
 
 from dlmengine.jobs.inputs import Inputs
 from dlmengine.jobs.job import Job
-from dlmengine.jobs.ledger import Ledger
+from dlmengine.jobs.log import JobLog
 from dlmengine.jobs.ranks import Rank
 
-__all__ = ["Inputs", "Job", "Ledger", "Rank"]
+Ledger = JobLog  # bench/speed/test_job.py still imports this name
+
+__all__ = ["Inputs", "Job", "JobLog", "Rank"]

@@ -1,37 +1,34 @@
 """A job: its rows, on their way through the scheduler to a file or to the caller."""
 
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields, replace
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from dlmengine.engine import Engine
-from dlmengine.errors import InputError
+from dlmengine.errors import Error, InputError
+from dlmengine.io.log import Record
 from dlmengine.io.progress import progress
 from dlmengine.jobs.inputs import Inputs
-from dlmengine.jobs.layout import Layout
-from dlmengine.jobs.ledger import Ledger, Tally
+from dlmengine.jobs.log import JobLog
 from dlmengine.jobs.ranks import Rank
 from dlmengine.jobs.settings import Settings
 from dlmengine.jobs.summary import Summary
-from dlmengine.jobs.unique import TURN_ROWS, WrittenTexts
-from dlmengine.judges.text import Texts
 from dlmengine.rewriting.rewrite import Rewriter, RewriteRow
 from dlmengine.runtime import Row
 from dlmengine.samplers.random import row_seed
-from dlmengine.steering.schedule import Steer, named_strengths
+from dlmengine.steering.schedule import named_strengths
 from dlmengine.tasks.requests import Request, Sample
 from dlmengine.tasks.task import Options, Task, steering_for
 from dlmengine.verify import Outcome, Verifier, VerifyOptions
 
 logger = logging.getLogger(__name__)
 
-MAX_ROWS = 100_000_000  # a job holds one byte for each
-SECONDS_BETWEEN_LOOKS = 0.05
+MAX_ROWS = 100_000_000  # a job holds a few bytes for each
 
-OutputRow = dict[str, Any]
+Show = Callable[[Record], None]
 Watch = Callable[[Sequence[Sample]], None]
 
 
@@ -39,7 +36,7 @@ class Job:
     """Making a job checks every row, and loads the judges that they need.
 
     `watch` is shown the running rows after each pass, in place of a progress bar. With a
-    `rewriter`, the inputs are texts to rewrite.
+    `rewriter`, the inputs are texts to rewrite. `stored` is `JobLog.stored`, to resume.
     """
 
     def __init__(
@@ -52,19 +49,18 @@ class Job:
         watch: Watch | None = None,
         checks: VerifyOptions | None = None,
         rewriter: Rewriter | None = None,
+        stored: Settings | None = None,
     ) -> None:
-        self.engine, self.options, self.inputs, self.n, self.watch = (
-            engine,
-            options,
-            inputs,
-            n,
-            watch,
-        )
-        self.checks, self.rewrite = checks or VerifyOptions(), rewriter.share if rewriter else None
+        # Another model is refused by `write`, and the stored keywords may not suit this one.
+        if stored is not None and stored.model.matches(engine.identity):
+            options = stored.resumed(options, engine.recipe.fast)
+        self.engine, self.options, self.inputs = engine, options, inputs
+        self.n, self.watch, self.checks = n, watch, checks or VerifyOptions()
+        self.rewrite = rewriter.share if rewriter else None
         self.verifier = Verifier(
             engine, options, self.checks, *((rewriter.task, RewriteRow) if rewriter else ())
         )
-        self.total, longest = count_rows(inputs, n), 0
+        self.total, self.is_steered, longest = count_rows(inputs, n), False, 0
         steering_for(options)  # so that a fault of the whole call is not blamed on a row
         with progress("Checking", inputs.count, "prompts") as advance:
             for entry in inputs:
@@ -72,130 +68,122 @@ class Job:
                     task = self.verifier.make_task(options, entry.request, 0)
                     self.verifier.check(task)
                 longest = max(longest, task.size)
+                self.is_steered |= bool(task.specs)
                 advance(1)
         self.limits = engine.runner.limits(
             self.total, longest, batch_size, bool(options.sampling.cache)
         )
 
-    def emit(self, show: Callable[[OutputRow], None]) -> None:
+    def emit(self, show: Show) -> None:
         """Show the rows in order, each as soon as those before it are ready."""
-        tally, ready, due = Tally(bytearray(self.total)), dict[int, OutputRow](), 0
-        pending = self._pending(
-            self.options, Layout(self.inputs.count, [self.n]), lambda index: True
-        )
-        summary, steerings = Summary(), self._steerings()
-        with self._progress(Rank(), self.total, 0) as advance:
-            for rows in self._finished(pending, Texts()):
+
+        def in_order() -> Iterator[Record]:
+            ready, due = dict[int, Record](), 0
+            texts = set[bytes]() if self.checks.unique else None
+            for rows in self._run(self.options, [range(self.n)], bytearray(self.total), texts):
                 ready.update((row["index"], row) for row in rows)
                 while due in ready:
-                    tally.add(ready[due])
-                    if self.checks:
-                        summary.add(next(steerings), ready[due])
-                    show(ready.pop(due))
+                    yield ready.pop(due)
                     due += 1
-                advance(len(rows))
-        _report(summary)
-        tally.raise_failures()
 
-    def write(self, ledger: Ledger, show: Callable[[OutputRow], None] | None = None) -> None:
+        self._report(in_order(), show)
+
+    def write(self, log: JobLog, show: Show | None = None) -> None:
         """Append this rank's missing rows. Once the output is whole, show all of it in order,
         and raise an error if rows failed."""
-        rank, settings = ledger.rank, ledger.begin(self._settings())
-        options, layout = self.options._replace(seed=settings.seed), settings.layout
-        done = ledger.tally(self.total).done
+        log.begin(self._settings())
+        options, rounds = self.options._replace(seed=log.settings.seed), log.settings.rounds()
+        done, rank = log.done(), log.rank
         if 1 in done and rank.number == 0:
-            logger.info("%s has %d of %d rows already.", ledger.output, done.count(1), self.total)
-
-        def owns(index: int) -> bool:
-            return rank.owns(index // TURN_ROWS if self.checks.unique else index)
-
-        def is_wanted(index: int) -> bool:
-            return not done[index] and owns(index)
-
-        texts = WrittenTexts(ledger, self.total, owns) if self.checks.unique else Texts()
-        share = sum(map(owns, range(self.total)))
-        with self._progress(rank, share, share - sum(map(is_wanted, range(self.total)))) as advance:
-            for rows in self._finished(self._pending(options, layout, is_wanted), texts):
-                ledger.append(rows)
-                advance(len(rows))
-
-        tally = ledger.tally(self.total)
-        if 0 in tally.done:
-            if rank.count == 1:
-                raise InputError(f"{ledger.path} lost rows as the job ran. {ledger.how_to_resume}")
+            logger.info("%s has %d of %d rows already.", log.output, done.count(1), self.total)
+        if rank.count > 1:
+            for rows in self._run(options, rounds, done, None, rank):
+                log.append(rows, is_merged=False)
             # Failures are for the last rank to report: torchrun ends all when one exits non-zero.
-            logger.info("Rank %d has written its share of %s.", rank.number, ledger.output)
-            return
-        ledger.finish(layout)
-        logger.info("%s has all %d rows.", ledger.output, self.total)
-        summary = Summary()
-        if show is not None or self.checks:
-            for steer, row in zip(self._steerings(), ledger.rows(layout), strict=True):
-                if self.checks:
-                    summary.add(steer, row)
-                if show is not None:
-                    show(row)
-        _report(summary)
-        tally.raise_failures()
+            if not log.is_last_rank():
+                logger.info(
+                    "Rank %d is done. The last to finish writes %s.", rank.number, log.output
+                )
+                return
 
-    def _finished(
-        self, pending: Iterable[tuple[int, Request, Task, Any]], texts: Texts
-    ) -> Iterator[list[OutputRow]]:
+        texts = log.merge()
+        for rows in self._run(options, rounds, log.done(), texts):
+            log.append(rows, is_merged=True)
+        if 0 in log.done():
+            raise InputError(f"{log.output} lost rows as the job ran. {log.how_to_resume}")
+        log.write_table()
+        logger.info("%s has all %d rows.", log.output, self.total)
+        self._report(log.rows(), show)
+
+    def _run(
+        self,
+        options: Options,
+        rounds: Sequence[range],
+        done: bytearray,
+        texts: set[bytes] | None,
+        rank: Rank = Rank(),  # noqa: B008
+    ) -> Iterator[list[Record]]:
+        """Make the rank's rows that are not `done`."""
+
+        def pending() -> Iterator[tuple[int, Request, Task, Any]]:
+            indices = count()
+            for samples in rounds:
+                for _, request, meta in self.inputs:
+                    for k, index in zip(samples, indices, strict=False):
+                        if done[index] or index % rank.count != rank.number:
+                            continue
+                        own = request
+                        if request.seed is not None and k:  # or all n would be alike
+                            own = replace(request, seed=row_seed(request.seed, k))
+                        yield index, own, self.verifier.make_task(options, own, index), meta
+
         def watch(rows: Sequence[Row]) -> None:
             if self.watch is not None:
                 self.watch([row.sample() for row in rows])
 
-        for outcomes in self.verifier.run(pending, self.limits, texts, watch):
-            if outcomes:
-                yield list(map(_output_row, outcomes))
-            else:  # it is another rank's turn
-                time.sleep(SECONDS_BETWEEN_LOOKS)
-
-    def _pending(
-        self, options: Options, layout: Layout, is_wanted: Callable[[int], bool]
-    ) -> Iterator[tuple[int, Request, Task, Any]]:
-        """In the order of their indices."""
-        for samples in layout.rounds:
-            for place, (_, request, meta) in enumerate(self.inputs):
-                for k, index in zip(samples, layout.indices(place, samples), strict=True):
-                    if not is_wanted(index):
-                        continue
-                    own = request
-                    if request.seed is not None and k:  # or all n would be alike
-                        own = replace(request, seed=row_seed(request.seed, k))
-                    yield index, own, self.verifier.make_task(options, own, index), meta
-
-    def _steerings(self) -> Iterator[Steer]:
-        """What each row asks for, in the input's order."""
-        for _, request, _ in self.inputs:
-            yield from [self.options.steer if request.steer is None else request.steer] * self.n
-
-    def _progress(
-        self, rank: Rank, total: int, done: int
-    ) -> AbstractContextManager[Callable[[int], None]]:
-        if self.watch is not None:
-            return nullcontext(lambda amount: None)
+        share = done[rank.number :: rank.count]
+        if 0 not in share:
+            return
         title = f"Rank {rank.number}" if rank.count > 1 else "Generating"
-        return progress(title, total, "rows", done, bar=rank.count == 1)
+        bar = progress(title, len(share), "rows", share.count(1), bar=rank.count == 1)
+        with nullcontext(lambda amount: None) if self.watch else bar as advance:
+            for outcomes in self.verifier.run(pending(), self.limits, texts, watch):
+                yield list(map(_output_row, outcomes))
+                advance(len(outcomes))
+
+    def _report(self, rows: Iterable[Record], show: Show | None) -> None:
+        """`rows` has all of the job's, in the order of the input."""
+        requests = (entry.request for entry in self.inputs for _ in range(self.n))
+        summary, failed, first = Summary(), 0, ""
+        for row, request in zip(rows, requests, strict=True):
+            if self.checks:
+                summary.add(self.options.steer if request.steer is None else request.steer, row)
+            if "error" in row:
+                failed, first = failed + 1, first or f"index {row['index']}: {row['error']}"
+            if show is not None:
+                show(row)
+        for line in summary.lines():
+            logger.info("%s", line)
+        if failed:
+            raise Error(f"{failed:,} of {self.total:,} rows failed. The first is {first}")
 
     def _settings(self) -> Settings:
-        options, checks = self.options, self.checks
-        return Settings(
+        options, checks, judges = self.options, self.checks, self.verifier.judges
+        return Settings.of(
+            self.engine,
+            judges.digests(),
             input=self.inputs.digest,
             prompts=self.inputs.count,
             n=self.n,
-            model=self.engine.identity,
-            loading=self.engine.loading,
-            pack=None if options.pack is None else options.pack.digest(),
+            pack=options.pack.digest() if options.pack and self.is_steered else None,
             steer=named_strengths(options.steer),
             schedule=options.schedule,
             sampling=options.sampling.model_dump(mode="json"),
-            length_given="length" in options.named,
-            chat_given="chat" in options.named,
+            named=sorted(options.named),
             seed=options.seed,
             verify=checks.verify,
             tries=checks.most_tries,
-            judges=self.verifier.judges.names,
+            judges=judges.names,
             unique=checks.unique,
             rewrite=self.rewrite,
         )
@@ -207,17 +195,13 @@ def count_rows(inputs: Inputs, n: int) -> int:
     return inputs.count * n
 
 
-def _report(summary: Summary) -> None:
-    for line in summary.lines():
-        logger.info("%s", line)
-
-
-def _output_row(outcome: Outcome) -> OutputRow:
-    sample = outcome.sample
-    output = {"index": outcome.index} | {f.name: getattr(sample, f.name) for f in fields(sample)}
-    output |= dict.fromkeys(outcome.marks, True)
+def _output_row(outcome: Outcome) -> Record:
+    row = {"index": outcome.index, **vars(outcome.sample), "repetitive": outcome.sample.repetitive}
+    if outcome.is_duplicate:
+        row["duplicate"] = True
     if outcome.extra:
-        output["meta"] = outcome.extra
+        row["meta"] = outcome.extra
     if outcome.error is not None:
-        output |= dict.fromkeys(("text", "tokens", "completion")) | {"error": str(outcome.error)}
-    return output
+        row |= dict.fromkeys(("text", "tokens", "completion"))
+        row |= {"repetitive": False, "error": str(outcome.error)}
+    return row

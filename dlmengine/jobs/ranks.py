@@ -2,19 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
 
 from dlmengine.errors import InputError
 from dlmengine.loading.device import choose_device
 
-SLOTS = 1 << 30
-# SLOTS over the golden ratio: any stretch of indices falls evenly among any number of ranks.
-_STRIDE = 663_608_943
-
 
 @dataclass(frozen=True)
 class Rank:
-    """Each row has a slot, and each rank a range of slots, which it locks in the output."""
+    """It makes the rows whose index, modulo `count`, is its `number`."""
 
     number: int = 0
     count: int = 1
@@ -33,13 +28,6 @@ class Rank:
     @property
     def is_launched(self) -> bool:
         return self.local is not None
-
-    @cached_property
-    def slots(self) -> range:
-        return range(SLOTS * self.number // self.count, SLOTS * (self.number + 1) // self.count)
-
-    def owns(self, index: int) -> bool:
-        return index * _STRIDE % SLOTS in self.slots
 
     def device(self, asked: str | None) -> str | None:
         if not self.is_launched or asked not in (None, "cuda"):

@@ -20,7 +20,7 @@ class Summary:
         if name not in self._counts and len(self._counts) >= MOST_STEERINGS:
             name = "all others"
         self._counts[name].update(
-            {mark: int(mark in row) for mark in MARKS},
+            {mark: int(row.get(mark, False)) for mark in MARKS},
             rows=1,
             tries=row["tries"],
             scored=int(row["verified"] is not None),

@@ -2,12 +2,15 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import groupby, islice
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from dlmengine.io.files import reading
+from dlmengine.io.hashing import digest, file_digest
 from dlmengine.layers.batching import like_lengths
 from dlmengine.layers.linear import Linear
 
@@ -49,6 +52,21 @@ class HubModel:
                     bias = None if child.bias is None else child.bias.detach()
                     setattr(parent, part, Linear(weight.detach().contiguous(), bias, tuned=True))
 
+    @cached_property
+    def digest(self) -> str:
+        """Of the weights, config and tokenizer that it was loaded from."""
+        from transformers.utils import cached_file
+
+        with reading(f"the judge {self.name}"):
+            folder = Path(cached_file(self.name, "config.json", local_files_only=True)).parent
+            paths = [folder / "config.json", *folder.glob("tokenizer_config.json")]
+            # The first kind of each is the one that is loaded. A cache may hold the others or not.
+            paths += [*folder.glob("*.safetensors")] or folder.glob("pytorch_model*.bin")
+            paths += [*folder.glob("tokenizer.json")] or [
+                path for name in ("vocab.*", "merges.txt", "*.model") for path in folder.glob(name)
+            ]
+            return digest({path.name: file_digest(path) for path in paths})
+
     def batches(
         self, texts: Sequence[str], most_tokens: int, second: str | None = None
     ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
@@ -61,6 +79,11 @@ class HubModel:
                 max_length=min(most_tokens, self.tokenizer.model_max_length),
                 return_attention_mask=True,
             )
+        # A tokenizer that adds no special tokens gives an empty text none, and a model needs one.
+        filler = {"input_ids": self.tokenizer.eos_token_id or 0, "attention_mask": 1}
+        encoded = {
+            name: [row or [filler.get(name, 0)] for row in rows] for name, rows in encoded.items()
+        }
         lengths = [len(row) for row in encoded["input_ids"]]
         exact = self.unpadded and self.device.type == "cpu"
         for chosen in _equal_lengths(lengths) if exact else like_lengths(lengths, TOKENS_AT_ONCE):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,9 +70,14 @@ class Classifier(HubModel):
 
 
 @lru_cache(maxsize=3)
-def _shared(kind: Any, name: str, device: torch.device) -> Any:
-    """Poles share a model, and a program that verifies in a loop loads it once."""
+def _load(kind: Any, name: str, device: torch.device, modified: tuple[int, ...]) -> Any:
     return kind(name, device)
+
+
+def _shared(kind: Any, name: str, device: torch.device) -> Any:
+    """Poles share a model, and a loop that verifies loads it once, unless its folder changes."""
+    files = sorted(path for path in Path(name).glob("*") if path.is_file())
+    return _load(kind, name, device, tuple(path.stat().st_mtime_ns for path in files))
 
 
 class Judge:
@@ -100,6 +106,11 @@ class Judge:
             for pole, label in self.spec.labels.items()
             if not self._classifier.is_zero_shot or label.casefold() in self._classifier.classes
         }
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Its model's name, with a hash of that model's content."""
+        return {self.spec.model: (self._classifier if self.head is None else self._embedder).digest}
 
     def load(self) -> None:
         """Fail now, not at the first text, if the model or a label is missing."""
@@ -159,16 +170,28 @@ class Perplexity(HubModel):
         return found.tolist()
 
 
-class Panel:
-    """All of a pack's judges, and GPT-2. Each model loads when it is first needed."""
+class Scorer:
+    """All of a pack's judges, and GPT-2. Each model loads when it is first needed.
 
-    def __init__(self, attributes: Mapping[str, Any], device: torch.device) -> None:
+    `given` has judges by pole, which take the place of their attribute's own.
+    """
+
+    def __init__(
+        self, attributes: Mapping[str, Any], device: torch.device, given: Mapping[str, Judge] = {}
+    ) -> None:
         self.device = device
         self.judges = {
             name: Judge(attribute.judge, attribute.judge_head, device)
             for name, attribute in attributes.items()
-            if attribute.judge is not None
-        }
+            if attribute.judge is not None and given.keys().isdisjoint(attribute.judge.labels)
+        } | dict(given)
+
+    @property
+    def poles(self) -> list[str]:
+        return [pole for judge in self.judges.values() for pole in judge.spec.labels]
+
+    def digests(self) -> dict[str, str]:
+        return {name: d for judge in self.judges.values() for name, d in judge.digests.items()}
 
     @cached_property
     def perplexity(self) -> Perplexity:
@@ -176,3 +199,6 @@ class Panel:
 
     def confidence(self, texts: Sequence[str]) -> dict[str, list[float]]:
         return {pole: v for judge in self.judges.values() for pole, v in judge(texts).items()}
+
+
+Panel = Scorer  # bench/quality still imports this name

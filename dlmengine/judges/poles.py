@@ -1,15 +1,17 @@
 """Which judge scores which pole: the pack's own, or one that the caller names."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from dlmengine.errors import InputError
+from dlmengine.io.hashing import digest
 from dlmengine.judges.models import ZERO_SHOT_MODEL, Judge
 from dlmengine.steering.pack import Pack
 from dlmengine.steering.records import JudgeSpec
+from dlmengine.steering.schedule import Steer, named_strengths
 
 # A callable takes texts, and gives a confidence for each, or {pole: those}.
 OneJudge = str | Callable[[list[str]], Any]
@@ -19,31 +21,56 @@ ZERO_SHOT = "zero-shot"
 
 
 class PoleJudges:
-    """A judge loads when a pole that it scores is first seated."""
+    """A judge loads when a row first needs it. `steer` is the whole call's."""
 
-    def __init__(self, pack: Pack | None, judges: Judges, device: torch.device) -> None:
-        poles = pack.poles if pack else []
-        self._given = dict(judges) if isinstance(judges, Mapping) else dict.fromkeys(poles, judges)
-        if pack is not None and isinstance(judges, Mapping):
-            for pole in judges:
-                pack.find(pole)
-        for judge in self._given.values():
+    def __init__(
+        self, pack: Pack | None, judges: Judges, device: torch.device, steer: Steer = None
+    ) -> None:
+        for judge in judges.values() if isinstance(judges, Mapping) else [judges]:
             if not (judge is None or isinstance(judge, str) or callable(judge)):
                 raise InputError(f"A judge is a model's name or a callable, not {judge!r:.80}.")
-        self._pack, self._device = pack, device
+        self._pack, self._given, self._device, self._steer = pack, judges, device, steer
         self._loaded: dict[str, Callable[[list[str]], Any]] = {}
-        self.names: dict[str, str] = {}  # of the seated judges, by pole
+        self.names: dict[str, str] = {}  # of the loaded judges, by pole
+
+    def poles_for(self, steer: Collection[str]) -> list[str]:
+        """What a row is scored on: its steered poles or, with none, what the given judge names."""
+        given = self._given
+        if isinstance(given, Mapping):
+            if steer and self._pack is not None:
+                for pole in given:
+                    self._pack.find(pole)  # or a misspelt pole would get the pack's judge
+            return list(steer) or [pole for pole, judge in given.items() if judge is not None]
+        if steer or given is None:
+            return list(steer)
+        if poles := list(named_strengths(self._steer)):
+            return poles
+        if callable(given):
+            return ["judge"]
+        if label := given.partition(":")[2].strip():
+            return [label]
+        raise InputError(f"An unsteered row has no pole to judge. Name a label: {given}:LABEL.")
+
+    def digests(self) -> dict[str, str]:
+        """Hashes of the loaded judges' content, by name."""
+        found: dict[str, str] = {}
+        for pole, judge in self._loaded.items():
+            if isinstance(judge, Judge):
+                found |= judge.digests
+                if judge.head is not None:
+                    found[f"of {pole}"] = digest([judge.spec.classes, judge.head])
+        return found
 
     def load(self, poles: Iterable[str]) -> None:
         """Refuse a pole that has no judge, or whose judge lacks its label."""
         for pole in poles:
             if pole in self._loaded:
                 continue
-            judge: Any = self._given.get(pole)
+            judge: Any = self._given.get(pole) if isinstance(self._given, Mapping) else self._given
             if callable(judge):
                 self.names[pole] = getattr(judge, "__qualname__", type(judge).__name__)
             else:
-                judge = self._own(pole) if judge is None else self._named(pole, judge)
+                judge = self._own(pole) if judge is None else named_judge(pole, judge, self._device)
                 try:
                     judge.load()
                 except InputError as error:
@@ -94,15 +121,17 @@ class PoleJudges:
                 return judge
         return Judge(spec, attribute.judge_head, self._device)
 
-    def _named(self, pole: str, text: str) -> Judge:
-        model, _, label = map(str.strip, text.partition(":"))
-        if not model:
-            raise InputError(f"The judge {text!r:.80} names no model. {_advice(pole)}")
-        model = ZERO_SHOT_MODEL if model.casefold() == ZERO_SHOT else model
-        return Judge(JudgeSpec(model=model, labels={pole: label or pole}), None, self._device)
+
+def named_judge(pole: str, text: str, device: torch.device) -> Judge:
+    """From MODEL or MODEL:LABEL."""
+    model, _, label = map(str.strip, text.partition(":"))
+    if not model:
+        raise InputError(f"The judge {text!r:.80} names no model. {_advice(pole)}")
+    model = ZERO_SHOT_MODEL if model.casefold() == ZERO_SHOT else model
+    return Judge(JudgeSpec(model=model, labels={pole: label or pole}), None, device)
 
 
-def parse_judges(parts: Sequence[str]) -> Judges:
+def parse_judges(parts: Sequence[str]) -> str | dict[str, str] | None:
     """As typed: one judge for all poles, or POLE=JUDGE for each of some."""
     if len(parts) <= 1 and "=" not in "".join(parts):
         return parts[0] if parts else None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
+from scipy.stats import bootstrap
 
 from dlmengine.judges.text import distinct_bigrams, repetition
 
@@ -41,8 +42,13 @@ def interval(
     values: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[float, float]:
     """A 95% bootstrap interval. `statistic` reduces axis 1 of [resamples, samples, ...]."""
-    picks = np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))
-    low, high = np.quantile(statistic(values[picks]), [0.025, 0.975])
+    low, high = bootstrap(
+        (np.arange(len(values)),),
+        lambda picks, axis: statistic(values[np.atleast_2d(picks)]).reshape(picks.shape[:-1]),
+        n_resamples=RESAMPLES,
+        method="percentile",
+        random_state=np.random.default_rng(0),
+    ).confidence_interval
     return float(low), float(high)
 
 

@@ -1,7 +1,7 @@
 """The paper's Table 3: methods × attribute combinations × strengths."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -10,18 +10,19 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from dlmengine.engine import Engine
-from dlmengine.errors import InputError, check_format, unknown, validate
-from dlmengine.io.files import read_json, write_json
+from dlmengine.errors import InputError, unknown, validate
+from dlmengine.io.files import write_json
 from dlmengine.io.log import locked
-from dlmengine.judges.models import PERPLEXITY_MODEL, Panel
+from dlmengine.io.migrations import newest_format, read_stored
+from dlmengine.judges.models import PERPLEXITY_MODEL, Scorer
+from dlmengine.judges.poles import named_judge
 from dlmengine.limits import MAX_STRENGTH
 from dlmengine.steering.pack import BASELINES, Pack
 from dlmengine.steering.records import Pole
 from dlmengine.steering.schedule import SCHEDULES, recommended, resolve
 from dlmengine.sweep.metrics import Gates, Summary, interference, summarize
-from dlmengine.sweep.trials import Condition, Trials, rounded, shift_length
+from dlmengine.sweep.trials import Condition, Evaluator, rounded, shift_length
 
-FORMAT = 1
 METHODS = (*SCHEDULES, *BASELINES, "prompt")
 MOST_TARGETS = 6
 TEXTS_KEPT = 5
@@ -69,7 +70,7 @@ class Point(BaseModel):
 
 
 class Table(BaseModel):
-    format: int = FORMAT
+    format: int = newest_format("sweep")
     model: str
     dtype: str
     edits: list[str]  # which name the pack's features
@@ -92,18 +93,44 @@ def sweep_settings(engine: Engine, pack: Pack, changes: dict[str, Any]) -> Sweep
         next((pole.name for pole in a.poles if pole.name in preferred), a.poles[0].name)
         for a in pack.attributes.values()
     ]
-    values = engine.recipe.sweep | {"targets": targets} | changes
-    return validate(SweepSettings, values, "Sweep", InputError)
+    values = engine.recipe.sweep | {"targets": targets}
+    if any(layer.dense_rows for layer in pack.layers.values()):
+        values["strengths"] = None  # the recipe's are on the scale of its SAEs' features
+    return validate(SweepSettings, values | changes, "Sweep", InputError)
 
 
-def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Table:
-    """Write out/table.json. Every sample is kept in out/samples.jsonl, and none is made twice."""
-    panel = Panel(pack.attributes, engine.device)
+def sweep(
+    engine: Engine,
+    pack: Pack,
+    settings: SweepSettings,
+    out: Path,
+    judges: str | Mapping[str, str] | None = None,
+) -> Table:
+    """Write out/table.json. Every sample is kept in out/samples.jsonl, and none is made twice.
+
+    `judges` names one judge for all swept poles, or one for each of some, in place of the pack's.
+    """
     plan = list(_plan(pack, settings))
+    swept = dict.fromkeys(pole for entry in plan for pole in entry.targets)
+    named = dict.fromkeys(swept, judges) if isinstance(judges, str) else judges or {}
+    given = {pole: named_judge(pole, judge, engine.device) for pole, judge in named.items()}
+    for pole, judge in given.items():
+        pack.find(pole)
+        judge.load()
+    scorer = Scorer(pack.attributes, engine.device, given)
+    if unjudged := [pole for pole in swept if pole not in scorer.poles]:
+        raise InputError(
+            f"{pack.name} has no judge for {unjudged[0]!r}. Name one with --judge "
+            f"{unjudged[0]}=MODEL:LABEL or --judge zero-shot, or choose other --combinations."
+        )
+    # Interference is measured on each attribute's first pole that has a judge.
+    judged = {pack.find(pole)[0]: pole for pole in reversed(pack.poles) if pole in scorer.poles}
     with locked(out):
         log = out / "samples.jsonl"
-        trials = Trials(engine, panel, log, settings.prompts, settings.sampling, settings.seed)
-        results = trials.run([entry.condition for entry in plan], settings.samples, "Sweeping")
+        evaluator = Evaluator(
+            engine, scorer, log, settings.prompts, settings.sampling, settings.seed
+        )
+        results = evaluator.run([entry.condition for entry in plan], settings.samples, "Sweeping")
 
         plain = summarize(results[0], plan[0].targets)
         gates = Gates(settings.most_perplexity, settings.least_distinct * plain.distinct)
@@ -112,9 +139,7 @@ def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Tab
         for (method, targets, strength, _), scored in zip(plan, results, strict=True):
             summary = summarize(scored, targets)
             steered = {pack.find(pole)[0] for pole in targets}
-            others = [
-                a.poles[0].name for n, a in pack.attributes.items() if n not in steered and a.judge
-            ]
+            others = [judged[name] for name in pack.attributes if name in judged.keys() - steered]
             point = Point(
                 method=method,
                 targets=targets,
@@ -129,13 +154,13 @@ def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Tab
         for candidates in best.values():
             max(candidates, key=_merit).is_chosen = True
 
-        judges = {name: str(judge.spec) for name, judge in panel.judges.items()}
+        names = {name: str(judge.spec) for name, judge in scorer.judges.items()}
         table = Table(
             model=engine.identity.id,
             dtype=str(engine.dtype).removeprefix("torch."),
             edits=pack.edit_digests(),
             settings=settings,
-            judges=judges | {"perplexity": PERPLEXITY_MODEL},
+            judges=names | {"perplexity": PERPLEXITY_MODEL},
             points=points,
         )
         write_json(out / "table.json", table.model_dump(mode="json"))
@@ -143,9 +168,8 @@ def sweep(engine: Engine, pack: Pack, settings: SweepSettings, out: Path) -> Tab
 
 
 def load_table(folder: Path) -> Table:
-    data = read_json(folder / "table.json")
-    check_format(data.get("format"), FORMAT, folder / "table.json")
-    return validate(Table, data, folder / "table.json")
+    path = folder / "table.json"
+    return validate(Table, read_stored(path, "sweep"), path)
 
 
 def _merit(point: Point) -> tuple[bool, float]:
@@ -164,11 +188,8 @@ def _plan(pack: Pack, settings: SweepSettings) -> Iterator[_Planned]:
         attributes = [pack.find(pole)[0] for pole in poles]
         if len(set(attributes)) < len(poles):
             raise InputError(f"{'+'.join(poles)} steers one attribute twice.")
-        for name in attributes:
-            if pack.attributes[name].judge is None:
-                raise InputError(f"{pack.name} names no judge for {name!r}; `dlmengine fit` does.")
-    for method in set(settings.methods or ()) - set(METHODS):
-        raise unknown("method", method, METHODS)
+    if strange := [method for method in settings.methods or () if method not in METHODS]:
+        raise unknown("method", strange[0], METHODS)
 
     dense: dict[str, Pack] = {}
     left_out: dict[str, str] = {}

@@ -4,6 +4,7 @@ A sample is filed under a hash of all that decides it. So a rerun resumes, condi
 the same α share their samples, and no sample of another pack or setting can be mixed in.
 """
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -11,11 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlmengine.engine import Engine
-from dlmengine.errors import InputError
+from dlmengine.errors import InputError, validate
+from dlmengine.io.files import write_json
 from dlmengine.io.hashing import digest
 from dlmengine.io.log import Log
+from dlmengine.io.migrations import earlier_sampling, newest_format, read_stored
 from dlmengine.io.progress import progress
-from dlmengine.judges.models import Panel
+from dlmengine.jobs.settings import Provenance
+from dlmengine.judges.models import Scorer
 from dlmengine.runtime import Row
 from dlmengine.steering import Pack
 from dlmengine.steering.schedule import Schedule
@@ -24,6 +28,8 @@ from dlmengine.tasks.requests import Request
 from dlmengine.tasks.task import Task, make_task
 
 SCORED_AT_ONCE = 64
+
+logger = logging.getLogger(__name__)
 
 
 class Condition(NamedTuple):
@@ -34,13 +40,13 @@ class Condition(NamedTuple):
     label: str = ""  # for whoever reads the log
 
 
-class Trials:
+class Evaluator:
     """Sample i has the same prompt and seed under every condition."""
 
     def __init__(
         self,
         engine: Engine,
-        panel: Panel,
+        scorer: Scorer,
         path: Path,
         prompts: Sequence[str],
         sampling: dict[str, Any],
@@ -48,33 +54,20 @@ class Trials:
     ) -> None:
         if engine.tokenizer is None:
             raise InputError("Judges read text, and this checkpoint has no tokenizer.")
-        self.engine, self.panel, self.log = engine, panel, Log(path)
+        self.engine, self.scorer, self.log = engine, scorer, Log(path)
+        self._provenance_path = path.with_suffix(".provenance.json")
         self.prompts, self.sampling, self.seed = prompts, sampling, seed
+        self._is_first_run = True
 
     def run(self, conditions: Sequence[Condition], samples: int, title: str) -> list[list[Scored]]:
-        packs = list(dict.fromkeys(condition.pack for condition in conditions))
-        calls = {
-            p: self.engine.options(seed=self.seed, pack=p, keywords=self.sampling) for p in packs
-        }
-        edits = {pack: pack.edit_digests() for pack in packs}
-        judges = [(j.spec.model_dump(), j.head) for j in self.panel.judges.values()]
-        sampling = calls[packs[0]].sampling.model_dump(exclude_defaults=True)
-        shared = digest([self.engine.identity.fingerprint, sampling | self._loading, judges])
-
-        keys: list[list[str]] = []
-        waiting: dict[Pack, dict[str, tuple[Task, Condition]]] = {pack: {} for pack in packs}
-        for condition in conditions:
-            keys.append([])
-            for i in range(samples):
-                prompt = condition.prefix + self.prompts[i % len(self.prompts)]
-                request = Request(prompt, condition.steer, condition.schedule)
-                task = make_task(calls[condition.pack], request, i)
-                specs = [(edits[condition.pack][d.attribute], d.alpha) for d in task.specs]
-                keys[-1].append(
-                    key := digest([shared, task.ids, task.seed, specs, *self._clock(task)])
-                )
+        self._keep_earlier_defaults(conditions, samples)
+        shared, planned = self._plan(conditions, samples, self.sampling)
+        self._check_provenance(shared)
+        waiting: dict[Pack, dict[str, tuple[Task, Condition]]] = {}
+        for condition, tasks in zip(conditions, planned, strict=True):
+            for key, task in tasks:
                 if key not in self.log.records:
-                    waiting[condition.pack].setdefault(key, (task, condition))
+                    waiting.setdefault(condition.pack, {}).setdefault(key, (task, condition))
 
         with progress(title, sum(map(len, waiting.values())), "samples") as advance:
             for pack, by_key in waiting.items():
@@ -83,13 +76,62 @@ class Trials:
                 while done := list(islice(rows, SCORED_AT_ONCE)):
                     self._score(done, dict(entries[row.key] for row in done))
                     advance(len(done))
-        return [[Scored(**self.log.records[key]) for key in part] for part in keys]
+        return [[Scored(**self.log.records[key]) for key, _ in tasks] for tasks in planned]
 
-    @property
-    def _loading(self) -> dict[str, Any]:
-        """Defaults are left out of a key, so that the samples of older releases keep theirs."""
-        dtype = str(self.engine.dtype).removeprefix("torch.")
-        return self.engine.loading | ({} if dtype == "float32" else {"dtype": dtype})
+    def _plan(
+        self, conditions: Sequence[Condition], samples: int, keywords: Mapping[str, Any]
+    ) -> tuple[str, list[list[tuple[str, Task]]]]:
+        """The hash of what all samples share, and each condition's tasks with their keys."""
+        engine, packs = self.engine, list(dict.fromkeys(c.pack for c in conditions))
+        options = {p: engine.options(seed=self.seed, pack=p, keywords=keywords) for p in packs}
+        edits = {pack: pack.edit_digests() for pack in packs}
+        # Defaults are left out, so that a new keyword does not change the keys.
+        settings = options[packs[0]].sampling.model_dump(exclude_defaults=True)
+        settings |= {name: value for name, value in engine.loading.items() if name != "base"}
+        if (dtype := str(engine.dtype).removeprefix("torch.")) != "float32":
+            settings["dtype"] = dtype
+        judges = [(j.spec.model_dump(), j.head) for j in self.scorer.judges.values()]
+        shared = digest([engine.identity.fingerprint, settings, judges])
+
+        def keyed(condition: Condition, i: int) -> tuple[str, Task]:
+            prompt = condition.prefix + self.prompts[i % len(self.prompts)]
+            request = Request(prompt, condition.steer, condition.schedule)
+            task = make_task(options[condition.pack], request, i)
+            specs = [(edits[condition.pack][spec.attribute], spec.alpha) for spec in task.specs]
+            return digest([shared, task.ids, task.seed, specs, *self._clock(task)]), task
+
+        return shared, [[keyed(condition, i) for i in range(samples)] for condition in conditions]
+
+    def _keep_earlier_defaults(self, conditions: Sequence[Condition], samples: int) -> None:
+        """A log that an earlier release began goes on under the defaults of its time."""
+        earlier = earlier_sampling(self.engine.model.spec.family) | self.sampling
+
+        def is_begun(keywords: Mapping[str, Any]) -> bool:
+            planned = self._plan(conditions, samples, keywords)[1]
+            return any(key in self.log.records for tasks in planned for key, _ in tasks)
+
+        if (
+            self._is_first_run
+            and self.log.records
+            and not is_begun(self.sampling)
+            and is_begun(earlier)
+        ):
+            logger.info("Going on under the defaults that these samples began with: %s.", earlier)
+            self.sampling = earlier
+        self._is_first_run = False
+
+    def _check_provenance(self, shared: str) -> None:
+        """A key holds only the model's fingerprint and the judges' names, not their content."""
+        path, own = self._provenance_path, Provenance.of(self.engine, self.scorer.digests())
+        stored = read_stored(path, "provenance").get("by_key", {}) if path.exists() else {}
+        if shared not in stored:
+            by_key = stored | {shared: own.model_dump(mode="json")}
+            write_json(path, {"format": newest_format("provenance"), "by_key": by_key})
+        elif changes := own.changes_from(validate(Provenance, stored[shared], path)):
+            raise InputError(
+                f"The samples in {path.parent} were made with {'; '.join(changes)}. "
+                "Choose another --out."
+            )
 
     def _clock(self, task: Task) -> list[int]:
         """The first release stretched a schedule over idle steps too: its samples then differ."""
@@ -111,7 +153,7 @@ class Trials:
             (sample.text or "")[self._length_as_decoded(condition.prefix) :].lstrip()
             for sample, condition in zip(samples, conditions, strict=True)
         ]
-        confidence, perplexity = self.panel.confidence(texts), self.panel.perplexity(texts)
+        confidence, perplexity = self.scorer.confidence(texts), self.scorer.perplexity(texts)
         self.log.append(
             [
                 {
@@ -126,6 +168,9 @@ class Trials:
                 for i, key in enumerate(batch)
             ]
         )
+
+
+Trials = Evaluator  # bench/quality still imports this name
 
 
 def shift_length(pack: Pack, attribute: str) -> float:

@@ -123,7 +123,7 @@ def write_report(folder: PathLike) -> Path:
 
 
 def save_figure(folder: PathLike, name: str, path: PathLike) -> None:
-    """Write one of a run's figures as PNG, SVG or PDF. docs/report.md lists their names."""
+    """Write one of a run's figures as PNG, SVG or PDF. docs/fitting.md lists their names."""
     if name not in ENTRIES:
         raise unknown("figure", name, ENTRIES)
     kind = Path(path).suffix.lower().removeprefix(".")
