@@ -144,7 +144,7 @@ def test_a_schedule_is_spread_over_the_passes_that_happen(tiny_engine, family):
 
     plain, late = frames(), frames(steer={"sports": 9}, schedule=[0, 1])
     half = (len(plain) + 1) // 2
-    assert len(late) == {"llada": 16, "dream": 15}[family]  # Dream's last step reveals two
+    assert len(late) == 16
     assert late[:half] == plain[:half] and late[half] != plain[half]
     if family == "llada":  # Dream's counts depend on the steps
         assert late == frames(steer={"sports": 9}, schedule=[0, 1], steps=1000)

@@ -103,6 +103,12 @@ def test_the_default_model_does_not_swear_unless_asked_to(default_engine):
     assert (usual, lifted) == (" hell", " fuck") and stricter.lower() not in (usual, lifted)
 
 
+def test_a_banned_word_does_not_come_back_glued_to_another(default_engine):
+    bias = {default_engine.codec.ids(w)[0]: b for w, b in ((" Paris", 100), ("Paris", 70))}
+    options = {"logit_bias": bias, "temperature": 0, "length": 1}
+    assert "Paris" not in default_engine.generate("The city of", ban="paris", **options)[0].text
+
+
 def test_an_answer_may_quote_its_prompt(default_engine):
     prompt = "Paris is the capital of France. Berlin is the [MASK] of Germany."
     assert default_engine.generate(prompt, temperature=0)[0].completion == " capital"

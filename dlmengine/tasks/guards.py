@@ -57,6 +57,7 @@ class Guards:
         self.codec, self.mask_id, self.n = codec, codec.spec.mask_id, sampling.no_repeat
         self.generated = np.array(ids) == self.mask_id
         self.ban = ban_pattern(sampling.ban) if sampling.ban and codec.tokenizer else None
+        self._refused: set[tuple[int, str]] = set()  # each a position and a token's letters
 
     def allow(self, canvas: np.ndarray, at: int, token: int) -> bool:
         if at >= len(self.generated):
@@ -67,7 +68,16 @@ class Guards:
                 return False
         canvas = canvas[: len(self.generated)].copy()
         canvas[at] = token
-        return not self._repeats(canvas, at) and not self._spells_banned(canvas, at)
+        if self._spells_banned(canvas, at):
+            self._refused.add((at, self._letters(token)))
+            return False
+        # Refused " Paris", a model's next choice is "Paris", glued to the word before it.
+        if self._refused and (at, self._letters(token)) in self._refused:
+            return False
+        return not self._repeats(canvas, at)
+
+    def _letters(self, token: int) -> str:
+        return self.codec.text([token]).strip().casefold()
 
     def _repeats(self, canvas: np.ndarray, at: int) -> bool:
         """Only generated tokens count, as an answer may well quote its prompt."""
