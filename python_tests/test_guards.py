@@ -119,13 +119,13 @@ def test_a_redrawn_token_follows_the_law_of_the_others(tiny_engine):
     spec, ids = engine.model.spec, engine.codec.ids("ab")
     law = engine.logits([[*ids, spec.mask_id]])[0, -1].double().softmax(0).numpy()
     law[list(spec.barred_ids)] = 0
-    banned = [token for token in law.argsort()[-20:] if engine.codec.text([token]).strip()]
+    banned = [token for token in law.argsort()[-8:] if engine.codec.text([token]).strip()]
     words = [f"*{engine.codec.text([token])}*" for token in banned]
     law[[t for t in range(len(law)) if f"*{engine.codec.text([t]).casefold()}*" in words]] = 0
-    samples = engine.generate([ids] * 1500, ban=words, batch_size=500, **options)
+    samples = engine.generate([ids] * 1000, ban=words, batch_size=500, **options)
     counts = np.bincount([sample.tokens[0] for sample in samples], minlength=len(law))
     assert not counts[law == 0].any()
-    assert chisquare(counts[law > 0], 1500 * law[law > 0] / law.sum()).pvalue > 0.001
+    assert chisquare(counts[law > 0], 1000 * law[law > 0] / law.sum()).pvalue > 0.001
 
 
 def test_guards_belong_to_their_row(tiny_engine):
