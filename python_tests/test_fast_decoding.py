@@ -204,7 +204,7 @@ def test_each_keyword_has_its_flag(tiny_with_tokenizer, tiny_engine, flags, keyw
     model = ["--model", tiny_with_tokenizer["llada"], "--device", "cpu"]
     rows = run("generate", "a", *model, "--json", "--seed", 1, *flags.split()).rows
     [sample] = tiny_engine("llada").generate("a", seed=1, **keywords)
-    assert rows == [{"index": 0, **vars(sample)}]
+    assert rows == [{"index": 0, **vars(sample), "repetitive": sample.repetitive}]
 
 
 @pytest.mark.parametrize("family", ["llada", "dream"])
