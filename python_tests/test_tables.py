@@ -140,6 +140,7 @@ def read_any(tmp_path):
         ("a.jsonl", '"a, b"\n{"PROMPT": "c"}', [1, 2]),
         ("a.jsonl", '[\n"a, b",\n"c"]', [2, 3]),
         ("a", '[{"prompt": "a, b"}, "c"]', [1, 1]),
+        ("a.csv", "sep=,\n# Exported today\nprompt\na, b\nc", [4, 5]),
         ("a.csv", "\nMy prompts\n\nprompt\na, b\nc", [5, 6]),
     ],
 )
@@ -170,6 +171,7 @@ def test_pairs_and_other_columns_may_stand_in(read_any):
         ("a.csv", "text\nBe quick, prompt, and kind\nlast", "line 1: there is no column"),
         ("a.tsv", "text\tkind\nquick, prompt, kind\ta\nb\tc", "line 1: there is no column"),
         ("a", "Be quick, prompt, and kind\nlast", "line 1 may be a header or a text"),
+        ("a.csv", "```csv\nprompt,id\na,1\n```", "line 1: there is no column"),
         ("a.csv", "prompt\na\nprompt\nb", "line 3 may be a row"),
         ("a.tsv", 'id\tprompt\n1\t"never\n2\tfine\n3\tseven"\n4\tok', 'line 2: a " opens'),
         ("a.tsv", 'prompt\tid\n"never\t1\nseven"\t2\n', 'line 2: a " opens'),

@@ -309,9 +309,16 @@ def _find_header(
             f"{name}, line {header.first_line} may be a header or a text, as the lines below have "
             "other numbers of cells. Name the file .csv or .txt to say which."
         )
-    # A title has fewer cells than the header. Over one column, only a blank line tells it.
+    # A title has fewer cells than the header. Over one column, it needs a blank line or a mark.
     is_apart = header.filled == 1 and above[-1].last_line + 1 < header.first_line
-    data = next((row for row in above if row.filled >= header.filled and not is_apart), None)
+
+    def may_be_data(row: _Record) -> bool:
+        if row.cells[0].startswith("```"):  # the fence that closes it would become a row
+            return True
+        is_comment = header.filled == 1 and row.cells[0].startswith(("# ", "sep="))
+        return row.filled >= header.filled and not (is_apart or is_comment)
+
+    data = next(filter(may_be_data, above), None)
     if data is not None or not is_grid:
         data = data or above[0]
         raise InputError(
