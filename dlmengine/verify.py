@@ -175,20 +175,20 @@ class Verifier:
         return self.make_task(self.options, replace(request, steer=strengths), 0)
 
     def _score(self, finished: Sequence[Row], is_unique: bool) -> None:
-        least, sound = self.checks.verify, list[tuple[Row, Sample]]()
+        least, succeeded = self.checks.verify, list[tuple[Row, Sample]]()
         for each in finished:
             row, sample = each.key, each.sample()
             row.is_running = False
             if each.error is None:
-                sound.append((each, sample))
+                succeeded.append((each, sample))
             else:
                 sample = replace(sample, verified=None if least is None else False)
                 row.failure = Outcome(row.index, row.extra, sample, each.error)
         # In a chat the prompt is an instruction, which may well name the pole.
-        shown = [(s.completion if each.task.chat else s.text) or "" for each, s in sound]
-        poles = [[] if least is None else self.judges.poles_for(s.steer) for _, s in sound]
+        shown = [(s.completion if each.task.chat else s.text) or "" for each, s in succeeded]
+        poles = [[] if least is None else self.judges.poles_for(s.steer) for _, s in succeeded]
         found = self.judges(shown, poles)
-        for (each, sample), text, confidences in zip(sound, shown, found, strict=True):
+        for (each, sample), text, confidences in zip(succeeded, shown, found, strict=True):
             if least is not None:
                 scores = dict(_score(*pair, sample.steer) for pair in confidences.items())
                 # An empty text shows no pole, whatever a judge makes of it.

@@ -16,7 +16,7 @@ import pytest
 
 from dlmengine import Engine, Error, Pack, Request, analysis
 from dlmengine.analysis.report import page, strength
-from dlmengine.analysis.report.findings import Findings
+from dlmengine.analysis.report.results import Results
 from dlmengine.cli import main
 from dlmengine.fit import pipeline
 from dlmengine.fit.run import Run
@@ -189,7 +189,7 @@ def with_sensitivity(run, measured):
     )
     second.poles[1] = second.poles[1].model_copy(update={"sensitivity": None})
     replace(pack).save(Run.open(run).needed("pack") / "pack.safetensors")
-    return Findings(Run.open(run))
+    return Results(Run.open(run))
 
 
 def test_the_verdict_on_a_gain_that_lies_in_one_block_of_four(run):
@@ -214,7 +214,7 @@ def test_the_verdict_on_a_gain_that_lies_in_one_block_of_four(run):
 
 
 def test_ablations_cut_the_pack_and_match_it_when_whole(finished):
-    found, pack = Findings(Run.open(finished)), Pack.load(finished)
+    found, pack = Results(Run.open(finished)), Pack.load(finished)
     assert list(found.ablations) == [POLES[0], POLES[3]]
     log = [json.loads(line) for line in (finished / "measures/ablations.jsonl").open()]
     engine = Run.open(finished).load_engine(None, "cpu", None)

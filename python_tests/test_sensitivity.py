@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dlmengine import Engine, Pack
 from dlmengine.backbones import Backbone, Spec
-from dlmengine.fit.sensitivity import Twins, measure_sensitivity
+from dlmengine.fit.sensitivity import PairedRuns, measure_sensitivity
 from dlmengine.layers.passes import Context
 from dlmengine.sae import SAE
 from dlmengine.steering import optimal
@@ -52,7 +52,7 @@ def twins_of(useful, wasted, seed, sensitivity=None):
     sae = SAE(torch.zeros(1, 2), torch.zeros(1), torch.ones(1, 2), torch.zeros(2))
     pack = Pack.from_features({0: sae}, {"up": {0: {0: 1.0}}})
     pack.attributes["up"].poles[0] = Pole(name="up", sensitivity=sensitivity)
-    return Twins(engine, pack, [[]], SAMPLING, seed)
+    return PairedRuns(engine, pack, [[]], SAMPLING, seed)
 
 
 def test_a_sharp_peak_is_measured_and_optimal_gains_the_predicted_rho():
@@ -84,8 +84,8 @@ def test_a_sharp_peak_is_measured_and_optimal_gains_the_predicted_rho():
 
 
 def test_a_flat_denoiser_shows_no_gain_and_a_large_strength_is_halved():
-    twins = twins_of([1.0] * BLOCKS, [1.0] * BLOCKS, 0)
-    measured, _ = measure_sensitivity(twins, "up", heads, 3.2, BLOCKS, 200)
+    paired = twins_of([1.0] * BLOCKS, [1.0] * BLOCKS, 0)
+    measured, _ = measure_sensitivity(paired, "up", heads, 3.2, BLOCKS, 200)
     assert measured.strength < 3.2
     assert optimal.advantage(measured).low == 1
     assert min(optimal.optimal_weights(measured)) > 0.9

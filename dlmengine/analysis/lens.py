@@ -17,10 +17,10 @@ from dlmengine.steering.optimal import Array
 
 @torch.no_grad()
 def logit_lens(engine: Engine, trajectories: Iterable[Trajectory]) -> Array:
-    """[layers, looks]: how often a block's output names the token that a mask finally becomes.
+    """[layers, snapshots]: how often a block's output names the token that a mask finally becomes.
 
     The whole head reads each block, with the noise level if it takes one: the paper's conditioned
-    lens. A look with no masks, such as the last, gives NaN.
+    lens. A snapshot with no masks, such as the last, gives NaN.
     """
     if not engine.model.spec.has_mask:
         raise InputError(f"The lens reads masks, and {engine.identity.id} has no mask token.")
@@ -29,11 +29,11 @@ def logit_lens(engine: Engine, trajectories: Iterable[Trajectory]) -> Array:
 
 
 def _agreement(model: Backbone, trajectory: Trajectory) -> tuple[Tensor, Tensor]:
-    """The matches [layers, looks], and the masks [looks]."""
+    """The matches [layers, snapshots], and the masks [snapshots]."""
     spec, canvases, device = model.spec, trajectory.canvases, model.device
     ids = pad_sequence(canvases, True, spec.pad_id).to(device)
     real = pad_sequence([torch.ones_like(c, dtype=torch.bool) for c in canvases], True).to(device)
-    look, position = ((ids == spec.mask_id) & real).nonzero().T
+    snapshot, position = ((ids == spec.mask_id) & real).nonzero().T
     source = (position - spec.shift).clamp(min=0)
     sigma = noise_level(torch.tensor(trajectory.times, device=device))
 
@@ -41,10 +41,10 @@ def _agreement(model: Backbone, trajectory: Trajectory) -> tuple[Tensor, Tensor]
     x, context = model.embed(model.whole(ids, real, sigma))
     for layer, block in enumerate(model.blocks):
         x = block(x, context)
-        features = model.finish(x, context)[look, source]
+        features = model.finish(x, context)[snapshot, source]
         if not features.isfinite().all():
             raise NumericError(f"The model's states are not finite in {model.dtype}.")
         parts = features.split(max(LOGITS_AT_ONCE // spec.vocabulary, 1))
         guess = torch.cat([barred(model.head(part), spec.barred_ids).argmax(1) for part in parts])
-        hits[layer].index_add_(0, look, (guess == ids[-1, position]).double())
-    return hits.cpu(), look.bincount(minlength=len(ids)).cpu()
+        hits[layer].index_add_(0, snapshot, (guess == ids[-1, position]).double())
+    return hits.cpu(), snapshot.bincount(minlength=len(ids)).cpu()

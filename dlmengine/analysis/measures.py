@@ -34,7 +34,7 @@ from dlmengine.tasks.task import make_task
 
 SAMPLES = 20
 FEATURES_READ = 3  # for each pole and layer, as in Table 4
-LENS_LOOKS = 8
+LENS_SNAPSHOTS = 8
 PROBED_TEXTS_PER_SAMPLE = 5
 FEATURE_COUNTS = (1, 5, 50)  # beside the run's own
 # The fit's stages take the seeds before these.
@@ -116,7 +116,7 @@ def _lens(run: Run, engine: Engine, pack: Pack, samples: int) -> list[list[float
 
     def generated() -> Iterator[Trajectory]:
         with progress("Reading each layer", samples, "samples") as advance:
-            for _, found in trajectories_in_batches(engine, options, tasks, LENS_LOOKS + 1):
+            for _, found in trajectories_in_batches(engine, options, tasks, LENS_SNAPSHOTS + 1):
                 for one in found:
                     yield one
                     advance(1)

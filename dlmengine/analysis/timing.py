@@ -1,6 +1,6 @@
 """When an attribute's features form during denoising (§3.3, D.1 and D.4).
 
-A curve has one row for each look: evenly spaced steps, from the first canvas to the finished text.
+A curve has a row for each snapshot: evenly spaced steps, from the first canvas to the last.
 """
 
 import math
@@ -12,7 +12,7 @@ from dlmengine.steering.optimal import Array
 
 
 def emergence(activations: ArrayLike) -> Array:
-    """How far the mean of [looks, features] has moved from its start, with a peak of 1.
+    """How far the mean of [snapshots, features] has moved from its start, with a peak of 1.
 
     Features that never move give zeros.
     """
@@ -27,15 +27,15 @@ def commitment_time(curve: ArrayLike, share: float) -> float:
     reached = np.flatnonzero(values >= share)
     if len(reached) == 0:
         return math.nan
-    look = int(reached[0])
-    if look == 0:
+    snapshot = int(reached[0])
+    if snapshot == 0:
         return 0.0
-    overshoot = (values[look] - share) / (values[look] - values[look - 1])
-    return float((look - overshoot) / (len(values) - 1))
+    overshoot = (values[snapshot] - share) / (values[snapshot] - values[snapshot - 1])
+    return float((snapshot - overshoot) / (len(values) - 1))
 
 
 def masked_share(by_mask: ArrayLike) -> Array:
-    """From mean activations [looks, 2] at masked and at revealed positions, the former's share.
+    """From mean activations [snapshots, 2] at masked and at revealed positions, the former's share.
 
     Above a half the features anticipate, and below it they react. NaN where neither fires.
     """

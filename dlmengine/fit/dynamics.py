@@ -24,7 +24,7 @@ from dlmengine.tasks.task import Options, Task, make_task
 
 CONFIDENT = 0.8
 LEAST_CONFIDENT_SAMPLES = 10
-LOOKS_PER_BLOCK = 4
+SNAPSHOTS_PER_BLOCK = 4
 SEED_OFFSET = 1
 
 
@@ -39,22 +39,22 @@ class Trajectory(NamedTuple):
 class Activity(NamedTuple):
     """One layer's activations at the generated positions, summed where masked and where not."""
 
-    sums: Tensor  # [samples, looks, 2, K]
-    counts: Tensor  # [samples, looks, 2]
+    sums: Tensor  # [samples, snapshots, 2, K]
+    counts: Tensor  # [samples, snapshots, 2]
 
 
 def trajectories(
-    engine: Engine, options: Options, tasks: Sequence[Task], looks: int
+    engine: Engine, options: Options, tasks: Sequence[Task], snapshots: int
 ) -> list[Trajectory]:
-    """Look i precedes tick ⌈i · ticks / (looks - 1)⌉ of the clock, as `stretch` divides."""
+    """Snapshot i precedes tick ⌈i · ticks / (snapshots - 1)⌉, as `stretch` divides the clock."""
     rows = [Row(task, []) for task in tasks]
 
-    def look(row: Row) -> None:
-        due, ids = looks, row.policy.canvas
+    def snapshot(row: Row) -> None:
+        due, ids = snapshots, row.policy.canvas
         if not row.is_done:
-            due = min(row.move.clock * (looks - 1) // row.policy.ticks + 1, looks - 1)
+            due = min(row.move.clock * (snapshots - 1) // row.policy.ticks + 1, snapshots - 1)
             ids = row.policy.shown(row.move)
-        # A skipped step changes nothing, so its look is the same as this one.
+        # A skipped step changes nothing, so its snapshot is the same as this one.
         row.key += [torch.tensor(ids)] * (due - len(row.key))
 
     for ran in chain(
@@ -62,32 +62,34 @@ def trajectories(
     ):
         for row in ran:
             row.check()
-            look(row)
-    times = np.linspace(1, 0, looks).tolist()
+            snapshot(row)
+    times = np.linspace(1, 0, snapshots).tolist()
     return [Trajectory(row.sample(), row.key, times) for row in rows]
 
 
 def trajectories_in_batches(
-    engine: Engine, options: Options, tasks: Sequence[Task], looks: int
+    engine: Engine, options: Options, tasks: Sequence[Task], snapshots: int
 ) -> Iterator[tuple[list[int], list[Trajectory]]]:
     """A batch at a time, with the tasks' indices, since each holds many canvases."""
     for batch in like_lengths([task.size for task in tasks], BATCH_TOKENS[engine.device.type]):
-        yield batch, trajectories(engine, options, [tasks[i] for i in batch], looks)
+        yield batch, trajectories(engine, options, [tasks[i] for i in batch], snapshots)
 
 
 def track(
     engine: Engine, pack: Pack, settings: FitSettings
 ) -> tuple[list[Sample], dict[int, Activity]]:
-    total, looks = settings.dynamics_samples, settings.blocks * LOOKS_PER_BLOCK + 1
+    total, snapshots = settings.dynamics_samples, settings.blocks * SNAPSHOTS_PER_BLOCK + 1
     options = engine.options(seed=row_seed(settings.seed, SEED_OFFSET), keywords=settings.sampling)
     prompts, spec = settings.prompts, engine.model.spec
     tasks = [make_task(options, Request(prompts[i % len(prompts)]), i) for i in range(total)]
     block = None if spec.block is None else options.sampling.block
     samples: list[Sample] = []
-    sums = {n: torch.zeros(total * looks * 2, len(at.features)) for n, at in pack.layers.items()}
-    counts = torch.zeros(total * looks * 2)
+    sums = {
+        n: torch.zeros(total * snapshots * 2, len(at.features)) for n, at in pack.layers.items()
+    }
+    counts = torch.zeros(total * snapshots * 2)
     with progress("Tracking features", total, "samples") as advance:
-        for batch, found in trajectories_in_batches(engine, options, tasks, looks):
+        for batch, found in trajectories_in_batches(engine, options, tasks, snapshots):
             rows = [canvas for one in found for canvas in one.canvases]
             padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
             given = torch.tensor([tasks[i].given for i in batch])
@@ -95,8 +97,12 @@ def track(
             times = [time for one in found for time in one.times]
             for states in states_of(engine, rows, times, pack.layers, block):
                 row, position = states.text.cpu(), states.position.cpu()
-                is_generated = (position >= given[row // looks]) & (position < ends[row // looks])
-                slot = (len(samples) * looks + row) * 2 + (padded[row, position] != spec.mask_id)
+                is_generated = (position >= given[row // snapshots]) & (
+                    position < ends[row // snapshots]
+                )
+                slot = (len(samples) * snapshots + row) * 2 + (
+                    padded[row, position] != spec.mask_id
+                )
                 counts.index_add_(0, slot, is_generated.float())
                 for n, x in states.by_layer.items():
                     at = pack.layers[n]
@@ -104,12 +110,12 @@ def track(
                     sums[n].index_add_(0, slot, h.relu() * is_generated[:, None])
             samples += [one.sample for one in found]
             advance(len(batch))
-    shape = (total, looks, 2)
+    shape = (total, snapshots, 2)
     return samples, {n: Activity(s.view(*shape, -1), counts.view(shape)) for n, s in sums.items()}
 
 
 def block_fractions(curves: Tensor, blocks: int) -> list[float] | None:
-    """Each block's share of the growth of `curves` [looks, features]; None if nothing grows."""
+    """Each block's share of the growth of `curves` [snapshots, features]; None if nothing grows."""
     edges = curves[:: (len(curves) - 1) // blocks]
     growth = edges.diff(dim=0).clamp(min=0).sum(1)
     return (growth / growth.sum()).tolist() if growth.sum() > 0 else None
@@ -123,8 +129,8 @@ def measure_dynamics(
 ) -> tuple[dict[str, Tensor], dict[str, dict[str, object]]]:
     """Return curves for the report, and each pole's fractions and warnings.
 
-    The curves are "{pole}.{layer}.mean" [looks, the pole's features], and "{pole}.{layer}.by_mask"
-    [looks, 2]: their mean at masked positions and at revealed ones, NaN where there are none.
+    The curves are "{pole}.{layer}.mean" [snapshots, its features], and "{pole}.{layer}.by_mask"
+    [snapshots, 2]: their mean at masked positions and at revealed ones, NaN where there are none.
     """
     samples, activity = track(engine, pack, settings)
     confidence = judge([sample.text or "" for sample in samples])

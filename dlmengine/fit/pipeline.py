@@ -16,7 +16,7 @@ from dlmengine.fit.dynamics import measure_dynamics
 from dlmengine.fit.features import Contrast, assemble, contrast
 from dlmengine.fit.memory import Budget
 from dlmengine.fit.run import Run
-from dlmengine.fit.sensitivity import Twins, measure_sensitivity
+from dlmengine.fit.sensitivity import PairedRuns, measure_sensitivity
 from dlmengine.fit.settings import FitSettings, default_layers, likely_layers
 from dlmengine.io.files import read_json, read_tensors, write_json, write_tensors
 from dlmengine.io.hashing import digest
@@ -218,7 +218,9 @@ def _calibration_stage(run: Run, engine: Engine, pack: Pack, scorer: Scorer) -> 
 
 def _sensitivity_stages(run: Run, engine: Engine, pack: Pack, scorer: Scorer) -> Pack:
     settings = run.settings
-    twins = Twins(engine, pack, settings.prompts, settings.sampling, row_seed(settings.seed, 3))
+    paired = PairedRuns(
+        engine, pack, settings.prompts, settings.sampling, row_seed(settings.seed, 3)
+    )
     found = {}
     for name in settings.measured_poles or pack.poles:
 
@@ -226,7 +228,7 @@ def _sensitivity_stages(run: Run, engine: Engine, pack: Pack, scorer: Scorer) ->
             attribute, side = pack.find(name)
             judge = scorer.judges[attribute]
             measured, warnings = measure_sensitivity(
-                twins,
+                paired,
                 name,
                 lambda samples: judge([sample.text or "" for sample in samples])[name],
                 pack.attributes[attribute].poles[side].calibration["uniform"].alpha_star,

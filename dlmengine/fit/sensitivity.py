@@ -1,6 +1,6 @@
 """The sensitivity stage: Theorem 1's gain s and KL cost c, measured for each block of steps.
 
-Each steered sample has an unsteered twin with the same prompt and seed, so their difference is the
+Each steered sample has an unsteered one with the same prompt and seed, so their difference is the
 steering's doing.
 """
 
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     kl: np.ndarray  # [samples], in nats
 
 
-class Twins:
+class PairedRuns:
     """Runs the same prompts and seeds under any steering, and remembers what it has run."""
 
     def __init__(
@@ -122,17 +122,17 @@ def scales_as(full: np.ndarray, half: np.ndarray, factor: float) -> bool:
 
 
 def measure_sensitivity(
-    twins: Twins, pole: str, score: Score, strength: float, blocks: int, samples: int
+    paired: PairedRuns, pole: str, score: Score, strength: float, blocks: int, samples: int
 ) -> tuple[Sensitivity, list[str]]:
     """Steer in one block at a time, at `strength` or the first half of it that proves linear."""
     alone = np.eye(blocks).tolist()
-    baseline = twins.run({}, [(i, "uniform") for i in range(samples)], score).score
+    baseline = paired.run({}, [(i, "uniform") for i in range(samples)], score).score
 
     # The check spreads its samples over the blocks; those at the strength kept are used again.
     spread = [(i, alone[i % blocks]) for i in range(samples)]
     warnings = []
     for halvings in range(HALVINGS + 1):
-        full, half = (twins.run({pole: s}, spread, score) for s in (strength, strength / 2))
+        full, half = (paired.run({pole: s}, spread, score) for s in (strength, strength / 2))
         gains = full.score - baseline, half.score - baseline
         if scales_as(*gains, factor=2) and scales_as(full.kl, half.kl, factor=4):
             break
@@ -141,7 +141,9 @@ def measure_sensitivity(
     else:
         warnings.append(f"The response is not linear even at {strength:.3g}: s and c are rough.")
 
-    by_block = [twins.run({pole: strength}, [(i, w) for i in range(samples)], score) for w in alone]
+    by_block = [
+        paired.run({pole: strength}, [(i, w) for i in range(samples)], score) for w in alone
+    ]
     gain = [(outcome.score - baseline) / strength for outcome in by_block]
     cost = [2 * outcome.kl / strength**2 for outcome in by_block]  # KL = c α² / 2
     # A block in which nothing is revealed has no cost, and no gain either.
@@ -153,8 +155,11 @@ def measure_sensitivity(
         cost_error=list(map(standard_error, cost)),
         strength=strength,
         samples=samples,
-        sampler=twins.options.sampling.sampler,
+        sampler=paired.options.sampling.sampler,
     )
     if sum(measured.gain) < 2 * math.hypot(*measured.gain_error):
         warnings.append("The gain is within its noise: raise sensitivity_samples.")
     return measured, warnings
+
+
+Twins = PairedRuns  # bench/quality still imports this name

@@ -27,7 +27,7 @@ METHODS = (*SCHEDULES, *BASELINES, "prompt")
 MOST_TARGETS = 6
 TEXTS_KEPT = 5
 # Without given strengths, each method gets these multiples of its recommended one.
-LADDER = (0.4, 0.65, 1, 1.6, 2.5)
+MULTIPLES = (0.4, 0.65, 1, 1.6, 2.5)
 
 # Table 23's wording, in its order.
 PHRASES = {
@@ -224,11 +224,13 @@ def _conditions(
         _Planned(
             method, poles, s, Condition(steering, dict.fromkeys(poles, s), schedule, "", method)
         )
-        for s in settings.strengths or _ladder(pack, dense, schedule, poles)
+        for s in settings.strengths or _default_strengths(pack, dense, schedule, poles)
     ]
 
 
-def _ladder(pack: Pack, dense: Pack | None, schedule: str, poles: Sequence[str]) -> list[float]:
+def _default_strengths(
+    pack: Pack, dense: Pack | None, schedule: str, poles: Sequence[str]
+) -> list[float]:
     """Strengths around the recommended. For a dense vector, those that move states as far."""
     mode = schedule.removesuffix("+e")
     measured: dict[str, Pole] = {}
@@ -242,7 +244,7 @@ def _ladder(pack: Pack, dense: Pack | None, schedule: str, poles: Sequence[str])
         stars = np.array([pole.calibration[mode].alpha_star for pole in measured.values()])
         advised *= stars.max() / stars
     # With one strength for all, the most sensitive pole decides when the text breaks.
-    return [rounded(advised.min() * factor) for factor in LADDER]
+    return [rounded(advised.min() * factor) for factor in MULTIPLES]
 
 
 def instruction(poles: Sequence[str]) -> str:

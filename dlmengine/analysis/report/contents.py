@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dlmengine.analysis.report import denoising, depth, features, methods, strength
-from dlmengine.analysis.report.drawing import Exhibit
-from dlmengine.analysis.report.findings import Findings
+from dlmengine.analysis.report.drawing import Section
+from dlmengine.analysis.report.results import Results
 
 
 class Entry(NamedTuple):
-    draw: Callable[[Findings], Exhibit]  # its name is the figure's
+    draw: Callable[[Results], Section]  # its name is the figure's
     title: str
     reading: str
 

@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 
 from dlmengine.analysis import timing
 from dlmengine.analysis.report import drawing
-from dlmengine.analysis.report.drawing import GREY, Exhibit
-from dlmengine.analysis.report.findings import Findings, Missing
+from dlmengine.analysis.report.drawing import GREY, Section
+from dlmengine.analysis.report.results import Missing, Results
 from dlmengine.fit.dynamics import block_fractions
 from dlmengine.steering.optimal import Array
 
@@ -15,7 +15,7 @@ PROGRESS = "Denoising steps taken"
 SHARES = (0.25, 0.5, 0.75, 0.9)
 
 
-def _over_time(found: Findings, axes: Axes, curves: dict[str, Array]) -> None:
+def _over_time(found: Results, axes: Axes, curves: dict[str, Array]) -> None:
     for pole, curve in curves.items():
         style = drawing.pole_style(found, pole)
         axes.plot(np.linspace(0, 1, len(curve)), curve, marker="o", ms=2, **style)
@@ -23,17 +23,17 @@ def _over_time(found: Findings, axes: Axes, curves: dict[str, Array]) -> None:
     drawing.as_percent(axes.xaxis)
 
 
-def emergence(found: Findings) -> Exhibit:
+def emergence(found: Results) -> Section:
     curves = found.curves("mean")
     figure, row = drawing.layer_panels(curves, PROGRESS, "Emergence")
     for by_pole, axes in zip(curves.values(), row, strict=True):
         _over_time(found, axes, {pole: timing.emergence(mean) for pole, mean in by_pole.items()})
     drawing.add_legend(figure)
     counts = ", ".join(f"{pole} ({at['confident']})" for pole, at in found.dynamics.items())
-    return Exhibit(figure, notes=[f"Unsteered samples that the judge is confident of: {counts}."])
+    return Section(figure, notes=[f"Unsteered samples that the judge is confident of: {counts}."])
 
 
-def commitment(found: Findings) -> Exhibit:
+def commitment(found: Results) -> Section:
     curves = found.curves("mean")
     height = 0.7 + 0.27 * len(found.poles)
     figure, row = drawing.layer_panels(curves, "Emergence reached", "Pole", height)
@@ -44,10 +44,10 @@ def commitment(found: Findings) -> Exhibit:
         ]
         image = drawing.heat_map(axes, times, list(by_pole), [f"{s:.0%}" for s in SHARES], 1, ".0%")
     drawing.as_percent(figure.colorbar(image, ax=row, label="Steps taken").ax.yaxis)
-    return Exhibit(figure)
+    return Section(figure)
 
 
-def fractions(found: Findings) -> Exhibit:
+def fractions(found: Results) -> Section:
     curves = found.curves("mean")
     height = 0.7 + 0.27 * len(found.poles)
     count = max(len(f) for pole in found.dynamics.values() for f in pole["fractions"].values())
@@ -62,10 +62,10 @@ def fractions(found: Findings) -> Exhibit:
         blocks = drawing.numbered(count)
         image = drawing.heat_map(axes, shares, list(by_pole), blocks, 1, ".0%")
     drawing.as_percent(figure.colorbar(image, ax=row, label="Share of growth").ax.yaxis)
-    return Exhibit(figure)
+    return Section(figure)
 
 
-def anticipation(found: Findings) -> Exhibit:
+def anticipation(found: Results) -> Section:
     shares = {
         layer: {pole: timing.masked_share(by_mask) for pole, by_mask in by_pole.items()}
         for layer, by_pole in found.curves("by_mask").items()
@@ -78,4 +78,4 @@ def anticipation(found: Findings) -> Exhibit:
         axes.axhline(0.5, color=GREY, lw=1, ls=":")
         _over_time(found, axes, by_pole)
     drawing.add_legend(figure)
-    return Exhibit(figure)
+    return Section(figure)

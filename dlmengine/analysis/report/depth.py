@@ -7,11 +7,11 @@ from matplotlib.ticker import MaxNLocator
 
 from dlmengine.analysis.ablation import Ablation
 from dlmengine.analysis.report import drawing
-from dlmengine.analysis.report.drawing import GREY, INK, Exhibit, label
-from dlmengine.analysis.report.findings import Findings
+from dlmengine.analysis.report.drawing import GREY, INK, Section, label
+from dlmengine.analysis.report.results import Results
 
 
-def probes(found: Findings) -> Exhibit:
+def probes(found: Results) -> Section:
     accuracy = {name: by for name, by in found.probes.items() if name in found.attributes}
     figure, ((axes,),) = drawing.panels([""], "Layer", ["Accuracy of the probe"])
     for name, by_layer in accuracy.items():
@@ -22,23 +22,23 @@ def probes(found: Findings) -> Exhibit:
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True))
     drawing.as_percent(axes.yaxis)
     drawing.add_legend(figure)
-    return Exhibit(figure)
+    return Section(figure)
 
 
-def lens(found: Findings) -> Exhibit:
+def lens(found: Results) -> Section:
     agreement = np.array(found.measured("lens"), float)
-    depth, looks = agreement.shape
+    depth, snapshots = agreement.shape
     height = 0.9 + 0.2 * depth
     figure, ((axes,),) = drawing.panels([""], "Denoising steps taken", ["Layer"], height)
-    layers, times = list(map(str, range(depth))), [f"{i / looks:.0%}" for i in range(looks)]
+    layers, times = list(map(str, range(depth))), [f"{i / snapshots:.0%}" for i in range(snapshots)]
     top = max(np.nanmax(agreement), 0.05)
     image = drawing.heat_map(axes, agreement, layers, times, top, ".0%")
     axes.invert_yaxis()
     drawing.as_percent(figure.colorbar(image, ax=axes, label="Final tokens named").ax.yaxis)
-    return Exhibit(figure)
+    return Section(figure)
 
 
-def windows(found: Findings) -> Exhibit:
+def windows(found: Results) -> Section:
     own = found.run.settings.features_per_pole
     kept = {p: [row for row in rows if row.features == own] for p, rows in found.ablations.items()}
 
@@ -48,7 +48,7 @@ def windows(found: Findings) -> Exhibit:
     return _ablations(found, kept, "Layers steered", name)
 
 
-def counts(found: Findings) -> Exhibit:
+def counts(found: Results) -> Section:
     kept = {}
     for pole, rows in found.ablations.items():
         whole = max((row.layers for row in rows), key=len)
@@ -59,11 +59,11 @@ def counts(found: Findings) -> Exhibit:
 
 
 def _ablations(
-    found: Findings,
+    found: Results,
     by_pole: dict[str, list[Ablation]],
     xlabel: str,
     name: Callable[[Ablation], str],
-) -> Exhibit:
+) -> Section:
     titles = [f"{label(pole)}, α = {rows[0].strength:g}" for pole, rows in by_pole.items()]
     measures = ["Confidence", "Perplexity", "Interference"][: 2 + (len(found.attributes) > 1)]
     figure, stacks = drawing.panels(titles, xlabel, measures, 1.4)
@@ -86,4 +86,4 @@ def _ablations(
     drawing.add_legend(figure)
     samples = next(iter(by_pole.values()))[0].summary.samples
     note = f"{samples} samples for each point. Lines are 95% intervals; the bars have none."
-    return Exhibit(figure, notes=[note])
+    return Section(figure, notes=[note])

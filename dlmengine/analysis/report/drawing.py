@@ -13,7 +13,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 from numpy.typing import ArrayLike
 
-from dlmengine.analysis.report.findings import Findings
+from dlmengine.analysis.report.results import Results
 
 WIDTH = 11  # inches; at 96 pixels each, about the page's width
 INK, GREY = "#22272e", "#8b939c"
@@ -63,7 +63,7 @@ class Table(NamedTuple):
     fold: str = ""  # if given, the table opens from a line with this title
 
 
-class Exhibit(NamedTuple):
+class Section(NamedTuple):
     figure: Figure | None = None
     tables: Sequence[Table] = ()
     notes: Sequence[str] = ()
@@ -80,12 +80,12 @@ def label(text: str) -> str:
     return f" {text}" if text.startswith("_") else text  # legends skip those
 
 
-def attribute_style(found: Findings, name: str) -> dict[str, Any]:
+def attribute_style(found: Results, name: str) -> dict[str, Any]:
     place = list(found.attributes).index(name)
     return {"color": ATTRIBUTE_COLOURS[place % len(ATTRIBUTE_COLOURS)], "label": label(name)}
 
 
-def pole_style(found: Findings, pole: str) -> dict[str, Any]:
+def pole_style(found: Results, pole: str) -> dict[str, Any]:
     """Its attribute's colour, dashed for the second pole."""
     place, side = divmod(found.poles.index(pole), 2)
     colour = ATTRIBUTE_COLOURS[place % len(ATTRIBUTE_COLOURS)]

@@ -6,24 +6,24 @@ import numpy as np
 
 from dlmengine.analysis import effects, geometry
 from dlmengine.analysis.report import drawing
-from dlmengine.analysis.report.drawing import GREY, INK, Exhibit, Table, label
-from dlmengine.analysis.report.findings import Findings, Missing
+from dlmengine.analysis.report.drawing import GREY, INK, Section, Table, label
+from dlmengine.analysis.report.results import Missing, Results
 from dlmengine.fit.features import MASK_RATES, strongest
 
 STRONGEST = 50
 DARKEST = 0.5  # few cosines in a wide model come near it
 
 
-def dictionaries(found: Findings) -> Exhibit:
+def dictionaries(found: Results) -> Section:
     rows = [
         [n, f"{at['explained_variance']:.0%}", f"{at['dead_features']:.0%}", f"{at['tokens']:,}"]
         for n, at in found.quality.items()
     ]
     header = ["Layer", "Variance explained", "Features that never fire", "Held-out tokens"]
-    return Exhibit(None, [Table(header, rows)])
+    return Section(None, [Table(header, rows)])
 
 
-def effect(found: Findings) -> Exhibit:
+def effect(found: Results) -> Section:
     contrasts = found.contrasts
     figure, row = drawing.layer_panels(found.layers, "Features, strongest first", "Sum of |d|")
     rows = []
@@ -39,10 +39,10 @@ def effect(found: Findings) -> Exhibit:
     drawing.add_legend(figure)
     header = ["Attribute", "Layer", "Largest |d|", f"Sum of the top {STRONGEST}"]
     header += ["Their effective dimension", "That of all features"]
-    return Exhibit(figure, [Table(header, rows, "Totals and effective dimensions")])
+    return Section(figure, [Table(header, rows, "Totals and effective dimensions")])
 
 
-def noise(found: Findings) -> Exhibit:
+def noise(found: Results) -> Section:
     selected: dict[int, dict[str, np.ndarray]] = {}
     for name, contrast in found.contrasts.items():
         for n in found.layers:
@@ -62,10 +62,10 @@ def noise(found: Findings) -> Exhibit:
     drawing.same_scale(row)
     drawing.add_legend(figure)
     header = ["Attribute", "Layer", "Median coefficient of variation of |d|"]
-    return Exhibit(figure, [Table(header, rows, "How much each feature varies")])
+    return Section(figure, [Table(header, rows, "How much each feature varies")])
 
 
-def words(found: Findings) -> Exhibit:
+def words(found: Results) -> Section:
     features, tables = found.measured("words"), []
     for layer in sorted({feature["layer"] for feature in features}, reverse=True):
         rows = [
@@ -74,10 +74,10 @@ def words(found: Findings) -> Exhibit:
             if at["layer"] == layer
         ]
         tables.append(Table(["Pole", "Feature", "d", "Tokens"], rows, f"Layer {layer}"))
-    return Exhibit(None, tables)
+    return Section(None, tables)
 
 
-def coupling(found: Findings) -> Exhibit:
+def coupling(found: Results) -> Section:
     by_layer: dict[int, list[geometry.Coupling]] = {}
     for pair in geometry.couplings(found.pack):
         by_layer.setdefault(pair.layer, []).append(pair)
@@ -104,14 +104,14 @@ def coupling(found: Findings) -> Exhibit:
         ]
     drawing.add_legend(figure)
     header = ["Layer", "Attributes", "Shared features", "As steered", "Without them", "Bound"]
-    return Exhibit(figure, [Table(header, rows, "Shared features, and the bounds in full")])
+    return Section(figure, [Table(header, rows, "Shared features, and the bounds in full")])
 
 
 def _cosine(value: float) -> str:
     return f"{value:.2f}" if math.isfinite(value) else "none"
 
 
-def cosines(found: Findings) -> Exhibit:
+def cosines(found: Results) -> Section:
     pack = found.pack
     figure, row = drawing.layer_panels(pack.layers, "Features by attribute", "The same features", 3)
     for (layer, at), axes in zip(pack.layers.items(), row, strict=True):
@@ -134,4 +134,4 @@ def cosines(found: Findings) -> Exhibit:
             axes.axhline(edge, color=GREY, lw=0.8)
             axes.axvline(edge, color=GREY, lw=0.8)
     figure.colorbar(image, ax=row, label="Cosine", shrink=0.85, extend="both")
-    return Exhibit(figure)
+    return Section(figure)

@@ -1,8 +1,8 @@
 """Figures from the sweep: the methods' control, quality, interference and texts."""
 
 from dlmengine.analysis.report import drawing
-from dlmengine.analysis.report.drawing import INK, METHOD_COLOURS, Exhibit, Table, label
-from dlmengine.analysis.report.findings import Findings, Missing
+from dlmengine.analysis.report.drawing import INK, METHOD_COLOURS, Section, Table, label
+from dlmengine.analysis.report.results import Missing, Results
 from dlmengine.sweep.run import Point
 
 TEXTS_SHOWN = 3
@@ -20,7 +20,7 @@ def _method(point: Point) -> str:
     return point.method + strength + ("" if point.passes else " (fails the gates)")
 
 
-def tradeoff(found: Findings) -> Exhibit:
+def tradeoff(found: Results) -> Section:
     grouped, settings = _by_targets(found.sweep.points), found.sweep.settings
     figure, stacks = drawing.panels(grouped, "Distinct bigrams", ["Confidence"] * 2, 2.1)
     rows = []
@@ -51,7 +51,7 @@ def tradeoff(found: Findings) -> Exhibit:
         f"perplexity under {settings.most_perplexity:g}, and distinct bigrams at "
         f"{settings.least_distinct:g} of the unsteered figure or more."
     )
-    return Exhibit(figure, [Table(header, rows, "The ringed points as a table")], [note])
+    return Section(figure, [Table(header, rows, "The ringed points as a table")], [note])
 
 
 def _operating_point(point: Point) -> list[str]:
@@ -64,7 +64,7 @@ def _operating_point(point: Point) -> list[str]:
     ]
 
 
-def interference(found: Findings) -> Exhibit:
+def interference(found: Results) -> Section:
     steered = [p for p in found.sweep.points if p.is_chosen and p.method != "unsteered"]
     grouped = _by_targets([point for point in steered if point.interference is not None])
     if not grouped:
@@ -82,13 +82,13 @@ def interference(found: Findings) -> Exhibit:
         axes.invert_yaxis()
         axes.grid(False, axis="y")
         axes.tick_params(axis="y", length=0)
-    return Exhibit(figure)
+    return Section(figure)
 
 
-def texts(found: Findings) -> Exhibit:
+def texts(found: Results) -> Section:
     tables = []
     for targets, points in _by_targets([p for p in found.sweep.points if p.is_chosen]).items():
         rows = [[_method(point), *point.texts[:TEXTS_SHOWN]] for point in points]
         header = ["Method", *(f"Sample {n}" for n in drawing.numbered(len(rows[0]) - 1))]
         tables.append(Table(header, rows, targets))
-    return Exhibit(None, tables)
+    return Section(None, tables)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 import dlmengine
 from dlmengine.analysis.report.contents import SECTIONS, Entry
 from dlmengine.analysis.report.drawing import STYLE, visible
-from dlmengine.analysis.report.findings import Findings, Missing
+from dlmengine.analysis.report.results import Missing, Results
 from dlmengine.errors import InputError, unknown
 from dlmengine.fit.run import Run
 from dlmengine.io.files import PathLike, replacing
@@ -102,7 +102,7 @@ td code { display: inline-block; margin: 0 .3rem .1rem 0; }
 
 def write_report(folder: PathLike) -> Path:
     """Write RUN/report.html with every figure that the run allows, and return its path."""
-    found = Findings(Run.open(folder))
+    found = Results(Run.open(folder))
     items = {}
     with _styled(), progress("Drawing", len(ENTRIES), "figures") as advance:
         for name, entry in ENTRIES.items():
@@ -130,7 +130,7 @@ def save_figure(folder: PathLike, name: str, path: PathLike) -> None:
     if kind not in IMAGE_FORMATS:
         raise unknown("image format", kind, IMAGE_FORMATS)
     with _styled():
-        figure = ENTRIES[name].draw(Findings(Run.open(folder))).figure
+        figure = ENTRIES[name].draw(Results(Run.open(folder))).figure
         if figure is None:
             raise InputError(f"{name} is a table, not a figure.")
         with replacing(path) as draft:
@@ -142,7 +142,7 @@ def _styled() -> Any:
     return matplotlib.style.context(["default", STYLE])
 
 
-def _drawn(entry: Entry, found: Findings) -> dict[str, Any]:
+def _drawn(entry: Entry, found: Results) -> dict[str, Any]:
     try:
         figure, tables, notes = entry.draw(found)
     except Missing as missing:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from dlmengine.analysis.report import drawing
-from dlmengine.analysis.report.drawing import GREY, INK, METHOD_COLOURS, Exhibit, Table, label
-from dlmengine.analysis.report.findings import Findings, Missing
+from dlmengine.analysis.report.drawing import GREY, INK, METHOD_COLOURS, Section, Table, label
+from dlmengine.analysis.report.results import Missing, Results
 from dlmengine.fit.calibration import CONTROL
 from dlmengine.steering import Pack
 from dlmengine.steering.optimal import (
@@ -19,7 +19,7 @@ from dlmengine.steering.schedule import resolve, stretch
 from dlmengine.sweep.metrics import Summary
 
 
-def advice(found: Findings) -> Exhibit:
+def advice(found: Results) -> Section:
     rows = []
     for name, attribute in found.pack.attributes.items():
         for pole in attribute.poles:
@@ -31,12 +31,12 @@ def advice(found: Findings) -> Exhibit:
     notes = [
         f"Warning on {pole.name}: {text}" for pole in found.pack_poles for text in pole.warnings
     ]
-    return Exhibit(
+    return Section(
         None, [Table(["Attribute", "Pole", "Uniform", "Adaptive", "Judge"], rows)], notes
     )
 
 
-def response(found: Findings) -> Exhibit:
+def response(found: Results) -> Section:
     measures = ["Confidence", "Perplexity", "Distinct bigrams"]
     figure, stacks = drawing.panels(map(label, found.calibration), "Strength α", measures, 1.5, 6)
     for pole, stack in zip(found.calibration.values(), stacks, strict=True):
@@ -56,7 +56,7 @@ def response(found: Findings) -> Exhibit:
         drawing.as_logarithmic(stack[1], "y")
     drawing.same_scale(stack[2] for stack in stacks)
     drawing.add_legend(figure)
-    return Exhibit(figure)
+    return Section(figure)
 
 
 def _alpha(pack: Pack, pole: Pole, schedule: str, blocks: int) -> Array:
@@ -65,7 +65,7 @@ def _alpha(pack: Pack, pole: Pole, schedule: str, blocks: int) -> Array:
     return abs(stretch(spec.alpha, blocks)).T
 
 
-def alpha(found: Findings) -> Exhibit:
+def alpha(found: Results) -> Section:
     pack, poles = found.pack, [pole for pole in found.pack_poles if pole.calibration]
     height = 0.7 + 0.27 * (len(pack.layers) + 2)
     titles = [label(pole.name) for pole in poles]
@@ -81,7 +81,7 @@ def alpha(found: Findings) -> Exhibit:
         form = ".2f" if table.max() < 1 else ".1f" if table.max() < 100 else ".0f"
         image = drawing.heat_map(axes, table, rows, drawing.numbered(blocks), table.max(), form)
         figure.colorbar(image, ax=axes, label="α")
-    return Exhibit(figure)
+    return Section(figure)
 
 
 def gain_over_cost(measured: Sensitivity) -> tuple[Array, Array]:
@@ -100,7 +100,7 @@ def _reached(weights: list[float], measured: Sensitivity) -> str:
     return f"{value:.0%} of the best gain (cos θ = {value:.2f}, 95% interval {low:.2f}–{high:.2f})"
 
 
-def sensitivity(found: Findings) -> Exhibit:
+def sensitivity(found: Results) -> Section:
     poles = [(pole, pole.sensitivity) for pole in found.pack_poles if pole.sensitivity]
     if not poles:
         raise Missing(
@@ -131,4 +131,4 @@ def sensitivity(found: Findings) -> Exhibit:
     drawing.add_legend(figure)
     header = ["Pole", "Verdict", "Uniform gets", "Adaptive gets"]
     note = "The noisier the measurement, the nearer ρ and cos θ are put to 1: read the intervals."
-    return Exhibit(figure, [Table(header, rows)], [note])
+    return Section(figure, [Table(header, rows)], [note])

@@ -25,7 +25,7 @@ class Missing(InputError):
         self.reason, self.command = reason, command
 
 
-class Findings:
+class Results:
     def __init__(self, run: Run) -> None:
         self.run, self.where = run, shlex.quote(str(run.folder))
         self.attributes = {name: a.poles for name, a in run.settings.attributes.items()}
