@@ -252,7 +252,7 @@ def test_only_a_native_topk_pack_depends_on_its_sae(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda t, m: m.update(format=2), "format version 2.*Upgrade"),
+        (lambda t, m: m.update(format=3), "format version 3.*Upgrade"),
         (lambda t, m: m.clear(), "no format version"),
         (lambda t, m: m.update(gate="other"), "gate is 'other'"),
         (lambda t, m: m.update(saes={}), "an SAE that it does not list"),
