@@ -2,13 +2,17 @@
 
 import platform
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dlmengine.layers.packed import Packed
-from dlmengine.layers.product import Gelu, check_once, kernel_product, plain_product
+from dlmengine.layers.product import Gelu, activated, check_once, kernel_product, plain_product
+
+EXPANDED_FOR_GRADIENT = 2**19  # weights; few enough to be used while they are still in cache
 
 
 def onednn_serves(weight: Tensor) -> bool:
@@ -51,7 +55,36 @@ class Linear(nn.Module):
         self.weight, self.bias, self.gelu = weight, bias, gelu
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, self.weight, self.bias, self.gelu)
+        if not x.requires_grad:
+            return self.product(x, self.weight, self.bias, self.gelu)
+        gated = self.weight.gated if isinstance(self.weight, Packed) else 0
+        return activated(_FrozenProduct.apply(x, self), self.gelu, gated)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """The product before its activation, with a gradient for the input alone.
+
+    Packed weights are expanded a slab at a time, so there is never a float copy of the model.
+    The kernel's rounding of the input counts as the identity.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, linear: Linear) -> Tensor:
+        weight = linear.weight
+        context.weight = replace(weight, gated=0) if isinstance(weight, Packed) else weight
+        # Detached, since autograd forbids editing a view that a custom function returns.
+        return linear.product(x, context.weight, linear.bias, None).detach()
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, None]:
+        weight = context.weight
+        if isinstance(weight, Tensor):
+            return dy @ (weight.to_dense() if weight.is_mkldnn else weight), None
+        flat, slabs = dy.reshape(-1, weight.rows), list(weight.split(EXPANDED_FOR_GRADIENT))
+        dx = flat.new_zeros(len(flat), weight.columns)
+        for slab, part in zip(slabs, flat.split([slab.rows for slab in slabs], 1), strict=True):
+            dx.addmm_(part, slab.expand(dy.dtype))
+        return dx.view(*dy.shape[:-1], -1), None
 
 
 def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: Gelu) -> Tensor:

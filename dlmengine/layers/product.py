@@ -26,11 +26,14 @@ def plain_product(x: Tensor, weight: Packed, bias: Tensor | None, gelu: Gelu) ->
     """A gated matrix takes no bias, and its gate takes SiLU unless there is a `gelu`."""
     parts = [F.linear(x, part.expand(x.dtype)) for part in weight.split(EXPANDED_AT_ONCE)]
     y = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-    if weight.gated:
+    return activated(y if bias is None else y.add_(bias), gelu, weight.gated)
+
+
+def activated(y: Tensor, gelu: Gelu, gated: int) -> Tensor:
+    if gated:
         gate, up = y.unflatten(-1, (-1, 2, PANEL // 2)).unbind(-2)
         gate = F.gelu(gate, approximate=gelu) if gelu else F.silu(gate)
-        return (gate * up).flatten(-2)[..., : weight.gated]
-    y = y if bias is None else y.add_(bias)
+        return (gate * up).flatten(-2)[..., :gated]
     return F.gelu(y, approximate=gelu) if gelu else y
 
 
