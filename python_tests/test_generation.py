@@ -208,7 +208,7 @@ def test_seeds(tiny_engine):
 def test_a_request_overrides_the_call(tiny_engine):
     requests = ["a", Request("a", steer={}), Request("a", steer=["negative", "formal"], length=2)]
     samples = tiny_engine("llada").generate(requests, steer={"sports": 2}, pack=PACK, length=5)
-    assert [s.steer for s in samples] == [{"sports": 2}, {}, {"negative": 2, "formal": 5}]
+    assert [s.steer for s in samples] == [{"sports": 2}, {}, {"negative": 1.41, "formal": 3.54}]
     assert [len(s.tokens) for s in samples] == [5, 5, 2]
 
 

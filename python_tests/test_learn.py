@@ -1,28 +1,38 @@
 """`learn`, in Python and as a command."""
 
+import json
 import runpy
 
 import pytest
 import torch
 import torch.nn.functional as F
 from block_support import RECIPES, whole_checkpoint
-from support import MODELS, ROOT, random_pack, random_saes
+from support import (
+    CHAT_TEMPLATE,
+    MODELS,
+    ROOT,
+    add_tokenizer,
+    random_pack,
+    random_saes,
+)
 from test_cli import run
 from torch.testing import assert_close
 
-from dlmengine import Engine, Pack
-from dlmengine.errors import InputError, LoadError
-from dlmengine.learning import learn
-from dlmengine.learning import shifts as learn_shifts
-from dlmengine.learning import strength as learn_strength
-from dlmengine.learning.texts import NEUTRAL
+from dlmengine import Engine, Pack, Sample, Steering
+from dlmengine.errors import Error, InputError, LoadError
+from dlmengine.learning import check, difference, training
+from dlmengine.learning.files import read_examples
+from dlmengine.learning.neutral import NEUTRAL
 
 EXAMPLES, AGAINST = ["zz zzz z", "zzzz zz.", "z z zz", "zzz, z"], ["ab abba", "a baa b.", "bb a"]
 
 
 @pytest.fixture(autouse=True)
-def short_samples(monkeypatch):
-    monkeypatch.setattr(learn_strength, "LENGTH", 4)
+def short_training(monkeypatch):
+    for name, value in {"STEPS_A_ROUND": 1, "DRAFTS_A_ROUND": 2, "EXAMPLE_TOKENS": 10}.items():
+        monkeypatch.setattr(training, name, value)
+    monkeypatch.setattr("dlmengine.learning.lessons.DRAFT_TOKENS", 4)
+    monkeypatch.setattr(check, "SAMPLES", 1)
 
 
 def token_states(engine, texts, layer):
@@ -57,28 +67,28 @@ def test_a_file_with_blank_and_repeated_lines_gives_the_same_pack(tiny_engine):
 
 
 def test_the_direction_is_the_damped_difference_of_the_means(tiny_engine, monkeypatch):
-    monkeypatch.setattr(learn, "RATES", (0.0,))
+    monkeypatch.setattr(difference, "RATES", (0.0,))
     engine = tiny_engine("roberta")
     x = token_states(engine, NEUTRAL, 1)
-    damping = learn_shifts.DAMPING * x.var(0).mean() * torch.eye(32)
+    damping = difference.DAMPING * x.var(0).mean() * torch.eye(32)
     for against in (None, AGAINST):
         first, second = (token_states(engine, t, 1).mean(0) for t in (EXAMPLES, against or NEUTRAL))
         wanted = torch.linalg.solve(x.T @ x / len(x) + damping, first - second)
-        found = engine.learn("zed", EXAMPLES, against).layers[1].w_dec[0]
+        found = engine.learn("zed", EXAMPLES, against, method="difference").layers[1].w_dec[0]
         assert_close(F.normalize(found, dim=0), F.normalize(wanted, dim=0), atol=1e-4, rtol=0)
 
 
 def test_damping_is_the_same_with_fewer_tokens_than_coordinates():
     vector, *rows = torch.randn(6, 32, generator=torch.Generator().manual_seed(0)).double()
     x = torch.stack(rows)
-    ridge = 5 * learn_shifts.DAMPING * x.var(0).mean()
+    ridge = 5 * difference.DAMPING * x.var(0).mean()
     wanted = ridge * torch.linalg.solve(x.T @ x + ridge * torch.eye(32), vector)
-    assert_close(learn_shifts.damped(vector, x), wanted)
+    assert_close(difference.damped(vector, x), wanted)
 
 
 def test_features_shift_by_the_difference_in_their_activations(tiny_engine, monkeypatch):
-    monkeypatch.setattr(learn, "RATES", (0.0,))
-    monkeypatch.setattr(learn_shifts, "FEATURES_PER_LAYER", 5)
+    monkeypatch.setattr(difference, "RATES", (0.0,))
+    monkeypatch.setattr(difference, "FEATURES_PER_LAYER", 5)
     engine, sae = tiny_engine("roberta"), random_saes()[1]
     pack = engine.learn("zed", EXAMPLES, AGAINST, sae=sae)
     ids = [j for key, j in pack.layers[1].features if key == sae.hash]
@@ -88,21 +98,119 @@ def test_features_shift_by_the_difference_in_their_activations(tiny_engine, monk
     assert_close(F.normalize(delta, dim=0), F.normalize((first - second)[ids], dim=0))
 
 
-def test_the_strength_causes_the_wanted_kl_and_retreats_from_repetition(tiny_engine, monkeypatch):
+def test_a_difference_causes_the_recipes_kl(tiny_engine):
     engine = tiny_engine("llada")
+    pack = engine.learn("zed", EXAMPLES, AGAINST, method="difference")
+    assert difference.kl_meter(engine, pack)(1) == pytest.approx(engine.recipe.learned_kl, rel=0.06)
 
-    def learned(distinct):
-        monkeypatch.setattr(learn_strength, "_distinct", lambda engine, pack, at: distinct(at))
-        pack = engine.learn("zed", EXAMPLES, AGAINST)
-        size = float(pack.attributes["zed"].delta[1])
-        return size, pack.made[0]["kl"], pack.attributes["zed"].poles[0].warnings
 
-    full, kl, warnings = learned(lambda strength: 1)
-    assert kl == pytest.approx(engine.recipe.learned_kl, rel=0.06) and not warnings
-    assert learned(lambda strength: 0.5)[0] == full  # no worse than unsteered
-    size, less, warnings = learned(lambda strength: 0.5 if strength else 1)
-    assert size == pytest.approx(full * learn_strength.RETREAT**learn_strength.MOST_RETREATS)
-    assert less < kl and "repeats itself" in warnings[0]
+@pytest.mark.parametrize("method", ["train", "difference"])
+def test_a_pole_that_loops_is_weakened_or_refused(tiny_engine, monkeypatch, method):
+    def learned(loops):
+        monkeypatch.setattr(Sample, "repetitive", property(lambda s: loops(s.steer["zed"])))
+        pack = tiny_engine("llada").learn("zed", EXAMPLES, AGAINST, method=method)
+        return float(pack.attributes["zed"].delta[1]), [t["loops"] for t in pack.made[0]["trials"]]
+
+    full, loops = learned(lambda strength: False)
+    assert loops == [0, 0, 0]
+    assert learned(lambda strength: True)[0] == full  # no worse than unsteered
+    assert learned(lambda strength: strength > 0.6) == (pytest.approx(full / 2), [0, 0, 0, 1, 1])
+    with pytest.raises(Error, match=r"'zed' breaks the model's text at every strength.*1 of 1"):
+        learned(lambda strength: strength > 0)
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = whole_checkpoint("causal", tmp_path_factory.mktemp("chat") / "causal")
+    return add_tokenizer(folder, CHAT_TEMPLATE)
+
+
+def test_pairs_and_messages_give_one_pole_which_steers_only_the_reply(chat_model):
+    engine, pairs = (
+        Engine.load(chat_model, device="cpu", prompt_format="chat"),
+        list(zip(AGAINST, EXAMPLES, strict=False)),
+    )
+    chats = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs
+    ]
+    pack = engine.learn("zed", pairs)
+    assert pack.digest() == engine.learn("zed", chats).digest()
+    asked = {"steer": {"zed": 0.5}, "pack": pack, "seed": 0, "length": 16}
+    usual, reply, everywhere = (
+        engine.generate("abc", **asked, **more)
+        for more in ({}, {"positions": "reply"}, {"positions": "all"})
+    )
+    assert usual == reply != everywhere
+
+
+def test_an_instruction_needs_a_chat_model_and_no_examples(chat_model, tiny_engine):
+    engine = Engine.load(chat_model, device="cpu", prompt_format="chat")
+    first, second = (engine.learn("zed", instruction=text) for text in ("say z.", "be brief."))
+    assert first.poles == ["zed"] and first.digest() != second.digest()
+    with pytest.raises(InputError, match="not both"):
+        engine.learn("zed", EXAMPLES, instruction="say z.")
+    with pytest.raises(InputError, match="not a chat model"):
+        tiny_engine("roberta").learn("zed", instruction="say z.")
+
+
+def test_each_label_gets_a_pole_that_is_set_against_the_others(tiny_engine):
+    engine, labelled = tiny_engine("roberta"), {"zed": EXAMPLES, "ab": AGAINST}
+    both, one = engine.learn(examples=labelled), engine.learn("zed", EXAMPLES, AGAINST)
+    assert both.poles == ["zed", "ab"] and engine.learn("zed", labelled).digest() == one.digest()
+    found, wanted = (Steering(pack, "zed")(torch.zeros(1, 1, 32), 1) for pack in (both, one))
+    assert_close(found, wanted)
+
+
+def test_refining_adds_to_one_pole_and_keeps_the_rest(tiny_with_tokenizer, tmp_path):
+    old = random_pack()
+    engine = Engine.load(tiny_with_tokenizer["roberta"], old, "cpu")
+    engine.learn("negative", EXAMPLES, AGAINST, method="refine").save(tmp_path / "pack.safetensors")
+    new, x = Pack.load(tmp_path), torch.randn(1, 5, 32, generator=torch.Generator().manual_seed(0))
+
+    def added(steer, schedule="uniform"):
+        after, before = (Steering(p, steer, 4, schedule)(x.clone(), 1) for p in (new, old))
+        return after - before
+
+    assert new.poles == old.poles and added("negative").abs().max() > 1e-3
+    assert_close(added({"positive": -2}), 2 * added({"negative": 1}))
+    assert added("negative", "adaptive").abs().max() > 1e-4
+    for pole in ("positive", "sports"):
+        assert_close(added(pole), torch.zeros_like(x))
+    with pytest.raises(InputError, match="a pack from `dlmengine fit`"):
+        Engine.load(tiny_with_tokenizer["roberta"], device="cpu").learn(
+            "a", EXAMPLES, method="refine"
+        )
+
+
+CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wanted"),
+    [
+        ("a.json", '[\n"a",\n"b"\n]', {None: ["a", "b"]}),
+        ("a.json", '[["a", "b"]]', {None: [["a", "b"]]}),
+        ("a.jsonl", json.dumps({"Messages": CHAT}), {None: [CHAT]}),
+        ("a.csv", "Prompt;Response\na;b", {None: [("a", "b")]}),
+        ("a.csv", "Tickets\n\nLabel,Text\nX,a\n x ,b\n2,c", {"X": ["a", "b"], "2": ["c"]}),
+        ("a.csv", "label,text\nx,a\n,b", "line 3: some rows have a label"),
+        ("a.csv", "messages\nhello", "line 2: messages is not a JSON list"),
+    ],
+)
+def test_reads_the_files_that_people_have(tmp_path, name, content, wanted):
+    (tmp_path / name).write_text(content)
+    if isinstance(wanted, str):
+        with pytest.raises(InputError, match=wanted):
+            read_examples(tmp_path / name)
+    else:
+        assert read_examples(tmp_path / name) == wanted
+
+
+@pytest.mark.parametrize("suffix", [".gguf", ".PT", ".npy"])
+def test_a_pack_is_not_saved_under_another_formats_name(tmp_path, suffix):
+    with pytest.raises(InputError, match=f"cannot be saved as {suffix.lower()}"):
+        random_pack().save(tmp_path / f"pack{suffix}")
+    assert not list(tmp_path.iterdir())
 
 
 def test_one_example_works_with_a_warning(tiny_engine, caplog):
@@ -119,6 +227,11 @@ def test_one_example_works_with_a_warning(tiny_engine, caplog):
         (("zed", EXAMPLES, EXAMPLES[::-1]), "the same sentences"),
         (("zed", __file__), "not their file"),
         (("zed", None), "must be a list of sentences"),
+        (("zed", ["a", ("b", "c")]), "mixes sentences and chats"),
+        (("zed", [[{"role": "user", "content": "a"}]]), "must end with the assistant's reply"),
+        (("zed", [("a", "b")]), "chat template"),
+        (("zed", {"a": EXAMPLES, "b": AGAINST}), "labelled a, b"),
+        ((None, EXAMPLES), "A pole's name is text"),
         (("zed", ["a", 3]), "and has 3"),
         (("zed", map(str, range(10**9))), "10,000 lines at most.*dlmengine fit"),
         (("zed", ["a", "z" * 200]), "202 tokens, past the model's limit of 128"),
@@ -147,7 +260,8 @@ def test_the_command_saves_shows_two_samples_and_loses_no_pack(tiny_with_tokeniz
         files = ["--examples", lines, "--against", table, "--out", out]
         return run("learn", pole, "--model", model, "--device", "cpu", *files, *more)
 
-    _, without, steered = command("zed").out.splitlines()
+    header, *_, without, steered, saved = command("zed").out.splitlines()
+    assert "loops" in header and saved.startswith("Saved.")
     assert without.startswith("Without: i think") and steered.startswith("With:    i think")
     assert without[9:] != steered[9:]
     first = Engine.load(model, device="cpu").learn("zed", EXAMPLES, AGAINST).digest()
@@ -183,3 +297,11 @@ def test_the_examples_run(default_engine, name, shown, monkeypatch, tmp_path, ca
     monkeypatch.setattr(default_engine, "pack", default_engine.pack)  # one example replaces it
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     assert shown in capsys.readouterr().out
+
+
+def test_recommended_strengths_share_one_budget(tiny_engine):
+    engine, mine = tiny_engine("roberta"), Pack.from_vectors({"mine": {1: torch.ones(32)}})
+    pack = random_pack().merge(engine.learn("zed", EXAMPLES, method="difference")).merge(mine)
+    steer = {"zed": None, "sports": None, "formal": 5, "mine": None}
+    [sample] = engine.generate("a", steer=steer, pack=pack, length=1)
+    assert sample.steer == {"zed": 0.707, "sports": 2.12, "formal": 5, "mine": 1}

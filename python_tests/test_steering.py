@@ -280,7 +280,9 @@ def test_any_steer_and_schedule_give_a_finite_table_or_our_own_error(steer, sche
 
 def test_the_second_pole_is_the_first_negated_and_a_bare_pole_is_recommended():
     assert torch.equal(table({"negative": 2}), table({"positive": -2}))
-    assert table({"sports": None, "negative": None})[:, 0, 0].tolist() == [-2, 3, 0]
+    assert table({"sports": None, "negative": None})[:, 0, 0].tolist() == pytest.approx(
+        [-1.41, 2.12, 0]
+    )
     assert table("business", "adaptive")[1].min() == -5
 
 

@@ -12,9 +12,9 @@ import torch
 
 from dlmengine import Engine, Pack
 from dlmengine.cli.output import print_table
-from dlmengine.judges.models import Panel
+from dlmengine.judges.models import Scorer
 from dlmengine.sweep.metrics import summarize
-from dlmengine.sweep.trials import Condition, Trials
+from dlmengine.sweep.trials import Condition, Evaluator
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the samples")
@@ -24,7 +24,7 @@ arguments.out.mkdir(parents=True, exist_ok=True)
 
 engine = Engine.load()
 pack, blend = engine.pack, Pack.load("roberta-blend")
-panel = Panel(pack.attributes, engine.device)
+panel = Scorer(pack.attributes, engine.device)
 sides = {p.name: (a, p, (-1) ** i) for a in pack.attributes.values() for i, p in enumerate(a.poles)}
 
 
@@ -60,7 +60,7 @@ def strongest(count):
 
 def scored(chosen, steer, **sampling):
     path, prompts = arguments.out / "samples.jsonl", engine.recipe.sweep["prompts"]
-    trials = Trials(engine, panel, path, prompts, {"cache": "dual"} | sampling, seed=7)
+    trials = Evaluator(engine, panel, path, prompts, {"cache": "dual"} | sampling, seed=7)
     return trials.run([Condition(chosen, steer)], arguments.n, "Measuring")[0]
 
 

@@ -16,9 +16,9 @@ from dlmengine import Engine, Pack
 from dlmengine.cli.output import print_table, say
 from dlmengine.fit.dynamics import measure_dynamics
 from dlmengine.fit.pipeline import with_poles
-from dlmengine.fit.sensitivity import Twins, measure_sensitivity
+from dlmengine.fit.sensitivity import PairedRuns, measure_sensitivity
 from dlmengine.fit.settings import FitSettings
-from dlmengine.judges.models import Panel
+from dlmengine.judges.models import Scorer
 from dlmengine.steering import optimal
 from dlmengine.steering.schedule import resolve
 from dlmengine.sweep.metrics import interval
@@ -43,7 +43,7 @@ def measure(engine, panel, settings, names, samples, path):
         redone = {"sampler": SAMPLING["sampler"], "sensitivity": None}
         with_poles(engine.pack, {name: f | redone for name, f in found.items()}).save(path)
     pack = Pack.load(path)
-    twins = Twins(engine, pack, settings.prompts, SAMPLING, seed=0)
+    twins = PairedRuns(engine, pack, settings.prompts, SAMPLING, seed=0)
     for name in names:
         pole = pole_of(pack, name)
         if pole.sensitivity is None:
@@ -101,11 +101,11 @@ arguments = parser.parse_args()
 
 engine, names = Engine.load(pack=arguments.pack), arguments.poles.split(",")
 settings = FitSettings(**engine.pack.made[0]["settings"] | {"sampling": SAMPLING})
-panel = Panel(engine.pack.attributes, engine.device)
+panel = Scorer(engine.pack.attributes, engine.device)
 arguments.out.mkdir(parents=True, exist_ok=True)
 pack = measure(engine, panel, settings, names, arguments.n, arguments.out / "pack.safetensors")
 
-twins = Twins(engine, pack, settings.prompts, SAMPLING, seed=1)
+twins = PairedRuns(engine, pack, settings.prompts, SAMPLING, seed=1)
 for name in names:
     pole = pole_of(pack, name)
     rows = list(compare(twins, pack, pole, scorer(panel, pack, name), arguments.n))

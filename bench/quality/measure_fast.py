@@ -11,9 +11,9 @@ import numpy as np
 
 from dlmengine import Engine
 from dlmengine.cli.output import print_table
-from dlmengine.judges.models import Panel
+from dlmengine.judges.models import Scorer
 from dlmengine.sweep.metrics import interval, summarize
-from dlmengine.sweep.trials import Condition, Trials
+from dlmengine.sweep.trials import Condition, Evaluator
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the samples")
@@ -24,12 +24,14 @@ parser.add_argument("--steer", nargs="+", default=["positive", "sports", "formal
 arguments = parser.parse_intermixed_args()
 
 engine = Engine.load()
-panel, prompts = Panel(engine.pack.attributes, engine.device), engine.recipe.sweep["prompts"]
+panel, prompts = Scorer(engine.pack.attributes, engine.device), engine.recipe.sweep["prompts"]
 arguments.out.mkdir(parents=True, exist_ok=True)
 
 
 def scored(mode):
-    trials = Trials(engine, panel, arguments.out / "samples.jsonl", prompts, mode, arguments.seed)
+    trials = Evaluator(
+        engine, panel, arguments.out / "samples.jsonl", prompts, mode, arguments.seed
+    )
     return trials.run([Condition(engine.pack, arguments.steer)], arguments.n, json.dumps(mode))[0]
 
 

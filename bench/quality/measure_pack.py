@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dlmengine import Engine
 from dlmengine.cli.output import print_table
-from dlmengine.judges.models import Panel
+from dlmengine.judges.models import Scorer
 from dlmengine.sweep.metrics import summarize
-from dlmengine.sweep.trials import Condition, Trials
+from dlmengine.sweep.trials import Condition, Evaluator
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the samples")
@@ -28,8 +28,8 @@ if len(pack.attributes) > 1:
     steerings.append({p.name: round(0.7 * p.calibration["uniform"].recommended, 1) for p in firsts})
 
 arguments.out.mkdir(parents=True, exist_ok=True)
-panel = Panel(pack.attributes, engine.device)
-trials = Trials(engine, panel, arguments.out / "samples.jsonl", prompts, {}, seed=1)
+panel = Scorer(pack.attributes, engine.device)
+trials = Evaluator(engine, panel, arguments.out / "samples.jsonl", prompts, {}, seed=1)
 results = trials.run([Condition(pack, poles) for poles in steerings], arguments.n, "Measuring")
 plain, *_ = summaries = [summarize(scored, pack.poles[:1]) for scored in results]
 print_table(

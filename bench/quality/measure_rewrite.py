@@ -11,7 +11,7 @@ from statistics import fmean, median
 from dlmengine import Engine, Request
 from dlmengine.cli.output import print_table
 from dlmengine.io import tables
-from dlmengine.judges.models import Panel
+from dlmengine.judges.models import Scorer
 from dlmengine.rewriting.rewrite import TEMPERATURE, Rewriter, RewriteRow, pieces, rewrite_options
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -19,7 +19,7 @@ parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).parent 
 texts = [row["text"] for _, row in tables.read_rows(parser.parse_args().file, ["text"])]
 
 engine = Engine.load()
-panel = Panel({"sentiment": engine.pack.attributes["sentiment"]}, engine.device)
+panel = Scorer({"sentiment": engine.pack.attributes["sentiment"]}, engine.device)
 
 
 def with_gaps(row):

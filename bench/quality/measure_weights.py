@@ -17,9 +17,9 @@ import torch
 from dlmengine import Engine
 from dlmengine.cli.output import print_table
 from dlmengine.io.tables import read_rows
-from dlmengine.judges.models import Panel
+from dlmengine.judges.models import Scorer
 from dlmengine.layers.packed import FORMATS
-from dlmengine.sweep.trials import Condition, Trials
+from dlmengine.sweep.trials import Condition, Evaluator
 
 TEXTS, TOKENS = 96, 64
 
@@ -54,11 +54,11 @@ def logits(floats, arguments):
 
 def poles(floats, arguments):
     pack, prompts = floats.pack, floats.recipe.sweep["prompts"]
-    chosen, panel = arguments.pole or pack.poles, Panel(pack.attributes, floats.device)
+    chosen, panel = arguments.pole or pack.poles, Scorer(pack.attributes, floats.device)
     arguments.path.mkdir(parents=True, exist_ok=True)
 
     def confidences(engine, name):
-        trials = Trials(engine, panel, arguments.path / f"{name}.jsonl", prompts, {}, seed=1)
+        trials = Evaluator(engine, panel, arguments.path / f"{name}.jsonl", prompts, {}, seed=1)
         scored = trials.run([Condition(pack, [pole]) for pole in chosen], arguments.n, name)
         own = zip(chosen, scored, strict=True)
         return np.array([[sample.confidence[pole] for sample in each] for pole, each in own])

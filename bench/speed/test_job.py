@@ -5,7 +5,7 @@ import time
 from contextlib import closing
 
 from dlmengine import Engine
-from dlmengine.jobs import Inputs, Job, Ledger, Rank
+from dlmengine.jobs import Inputs, Job, JobLog, Rank
 from dlmengine.runtime import Scheduler
 
 
@@ -33,7 +33,7 @@ def test_job_overhead(case, tmp_path, monkeypatch):
         started = time.perf_counter()
         with (
             closing(Inputs.read(str(source))) as inputs,
-            closing(Ledger(output, Rank(), overwrite=True)) as ledger,
+            closing(JobLog(output, Rank(), overwrite=True)) as ledger,
         ):
             call = engine.options(seed=seed, keywords={"length": length})
             Job(engine, call, inputs, batch_size=batch_size).write(ledger)

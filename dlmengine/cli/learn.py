@@ -2,31 +2,37 @@
 
 import os
 import shlex
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from dlmengine.cli import options
-from dlmengine.cli.output import say
+from dlmengine.cli.output import print_table, say
 from dlmengine.errors import InputError
-from dlmengine.io import tables
-from dlmengine.limits import MAX_EXAMPLES
+from dlmengine.io.tables import folded
+from dlmengine.learning.files import read_examples
 
 PROMPT, CHAT_PROMPT = "I think this is", "Tell me about your day."
+EXAMPLES = (
+    "Five or more sentences, chats or (prompt, reply) pairs: text, a table or a JSON list. A "
+    "column named label gives a pole for each class."
+)
+METHOD = "train (the default), difference (quicker and weaker), or refine a pole of --pack."
 
 
 @options.with_loading_flags
 def learn(
-    pole: Annotated[str, Argument(help="The name to steer by.")],
-    examples: Annotated[
-        Path, Option(metavar="FILE", help="Five to ten sentences that show it, a line each.")
-    ],
     out: Annotated[Path, Option(metavar="PACK", help="The file to write.")],
-    against: Annotated[
-        Path | None, Option(metavar="FILE", help="Sentences that lack it. Default: neutral ones.")
+    pole: Annotated[
+        str | None, Argument(help="The name to steer by. Default: each label of --examples.")
     ] = None,
+    examples: Annotated[Path | None, Option(metavar="FILE", help=EXAMPLES)] = None,
+    instruction: Annotated[
+        str | None, Option(help="In place of examples, for a chat model that follows it.")
+    ] = None,
+    against: Annotated[Path | None, Option(metavar="FILE", help="Examples that lack it.")] = None,
+    method: Annotated[str | None, Option(help=METHOD)] = None,
     sae: Annotated[
         list[str] | None,
         Option(help="Select this SAE's features, not a direction. Repeat for several layers."),
@@ -34,59 +40,101 @@ def learn(
     merge: Annotated[
         bool, Option("--merge", help="Keep the poles of the model's own pack beside the new one.")
     ] = False,
-    pack: Annotated[str | None, Option(help="Keep this pack's poles instead.")] = None,
-    prompt: Annotated[str | None, Option(help="For the two samples at the end.")] = None,
+    packs: Annotated[
+        list[str] | None,
+        Option("--pack", help="Keep this pack's poles instead. Repeat for several."),
+    ] = None,
+    prompt: Annotated[str | None, Option(help="For the samples at the end.")] = None,
     encoding: options.Encoding = "utf-8",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")] = False,
     *,
     loading: dict[str, Any],
 ) -> None:
-    """Make a pack from a few sentences, in seconds, and show what it does."""
-    wanted = _read(examples, encoding)
-    others = None if against is None else _read(against, encoding)
+    """Train a pack on a few examples or an instruction, and show what it does."""
+    if (examples is None) == (instruction is None):
+        raise InputError("Give either --examples or --instruction.")
+    wanted: Any = None
+    if examples is not None:
+        pole, wanted = _labelled(pole, read_examples(examples, encoding))
+    others = None
+    if against is not None:
+        others = [each for own in read_examples(against, encoding).values() for each in own]
     out = out.expanduser()
-    _check_writable(out, overwrite or (pack is not None and out.resolve() == Path(pack).resolve()))
+    _check_writable(out, overwrite or out.resolve() in [Path(p).resolve() for p in packs or ()])
 
     from dlmengine.engine import Engine
-    from dlmengine.learning.learn import check_name, contrasted
+    from dlmengine.learning.examples import check_name, contrasted
+    from dlmengine.learning.learn import checked_method
     from dlmengine.sae import load_sae
-    from dlmengine.steering import Pack
-    from dlmengine.tasks.requests import Request
+    from dlmengine.steering.pack import check_suffix
 
     # A model can take minutes to load, so all that can be refused without it comes first.
-    check_name(pole)
-    contrasted(wanted, others)
+    check_suffix(out)
+    method = checked_method(method, bool(sae))
+    if wanted is None:
+        check_name(pole)
+    poles = [str(pole)] if wanted is None else list(contrasted(pole, wanted, others))
+    new_poles = [] if method == "refine" else poles
     saes = [load_sae(source) for source in sae] if sae else None
-    chosen = None if pack is None else Pack.load(pack)
-    _check_new(pole, chosen)
+    chosen = options.load_packs(packs)
+    _check_new(new_poles, chosen)
     engine = Engine.load(pack=chosen, **loading)
-    kept = engine.pack if merge or chosen else None
-    if merge and kept is None:
+    kept = engine.pack if new_poles and (merge or chosen) else None
+    if merge and engine.pack is None:
         raise InputError("This model has no pack of its own to --merge with: name one with --pack.")
-    _check_new(pole, kept)
+    _check_new(new_poles, kept)
 
-    learned = engine.learn(pole, wanted, others, sae=saes)
+    learned = engine.learn(pole, wanted, others, instruction=instruction, method=method, sae=saes)
     (learned if kept is None else kept.merge(learned)).save(out)
+    _print_trials(learned.made[-len(poles) :])
+    _print_samples(engine, learned, poles, prompt)
+    model = f"--model {shlex.quote(loading['model'])} " if "model" in loading else ""
+    say(
+        f"Saved. Use it with: {model}--pack {shlex.quote(str(out))} --steer {shlex.quote(poles[0])}"
+    )
+
+
+def _labelled(pole: str | None, classes: dict[Any, list[Any]]) -> tuple[str | None, Any]:
+    if None in classes and pole is None:
+        raise InputError("Name the pole, or give --examples a column named label.")
+    if pole is None:
+        return None, classes
+    if len(classes) == 1:
+        return pole, next(iter(classes.values()))
+    return pole, {
+        pole if folded(label) == folded(pole) else label: own for label, own in classes.items()
+    }
+
+
+def _print_trials(made: list[dict[str, Any]]) -> None:
+    """Strengths are given as the saved pack counts them."""
+    rows = [
+        [
+            entry["pole"],
+            f"{trial['strength'] / entry['strength']:.2g}",
+            "" if trial["held_out"] is None else f"{trial['held_out']:.1f}",
+            f"{trial['perplexity']:.1f}",
+            f"{trial['loops']} of {trial['samples']}",
+        ]
+        for entry in made
+        for trial in entry["trials"]
+    ]
+    print_table(
+        ["pole", "× recommended", "held-out words, × as likely", "× perplexity", "loops"], rows
+    )
+    say()
+
+
+def _print_samples(engine: Any, pack: Any, poles: list[str], prompt: str | None) -> None:
+    from dlmengine.tasks.requests import Request
+
     if prompt is None:
         prompt = CHAT_PROMPT if engine.sampling.chat else PROMPT
-    model = f"--model {shlex.quote(loading['model'])} " if "model" in loading else ""
-    say(f"Saved. Use it with: {model}--pack {shlex.quote(str(out))} --steer {shlex.quote(pole)}")
-    requests = [Request(prompt, {}, seed=0), Request(prompt, pole, seed=0)]
-    for title, sample in zip(
-        ("Without", "With"), engine.generate(requests, pack=learned), strict=True
-    ):
-        say(f"{title + ':':<9}{' '.join((sample.text or '').split())}")
-
-
-def _read(path: Path, encoding: str) -> list[str]:
-    """A table's column `text`, or each line of any other file."""
-    if path.suffix.lower() in (*tables.JSON_SUFFIXES, *tables.CSV_SUFFIXES, tables.PARQUET_SUFFIX):
-        texts = (row["text"] for _, row in tables.read_rows(path, ["text"], encoding))
-    else:
-        texts = (line for _, line in tables.read_lines(path, encoding) if line.strip())
-    if not (found := list(islice(texts, MAX_EXAMPLES + 1))):
-        raise InputError(f"{path} has no sentence. Give five to ten, a line each.")
-    return found
+    requests = [Request(prompt, steer, seed=0) for steer in [[], *([p] for p in poles)]]
+    titles = ["Without:", *(["With:"] if len(poles) == 1 else (f"{pole}:" for pole in poles))]
+    for title, sample in zip(titles, engine.generate(requests, pack=pack), strict=True):
+        shown = sample.completion if engine.sampling.chat else sample.text
+        say(f"{title:<{max(map(len, titles))}} {' '.join(shown.split())}")
 
 
 def _check_writable(out: Path, may_replace: bool) -> None:
@@ -101,6 +149,6 @@ def _check_writable(out: Path, may_replace: bool) -> None:
         raise InputError(f"Cannot write {out}: {folder} is not a folder open to you.")
 
 
-def _check_new(pole: str, pack: Any) -> None:
-    if pack is not None and pole in {*pack.poles, *pack.attributes}:
-        raise InputError(f"{pack.name} already uses the name {pole!r}. Choose another.")
+def _check_new(poles: list[str], pack: Any) -> None:
+    if pack is not None and (taken := {*pack.poles, *pack.attributes}.intersection(poles)):
+        raise InputError(f"{pack.name} already uses the name {min(taken)!r}. Choose another.")

@@ -160,6 +160,3 @@ def measure_sensitivity(
     if sum(measured.gain) < 2 * math.hypot(*measured.gain_error):
         warnings.append("The gain is within its noise: raise sensitivity_samples.")
     return measured, warnings
-
-
-Twins = PairedRuns  # bench/quality still imports this name

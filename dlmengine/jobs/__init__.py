@@ -5,6 +5,4 @@ from dlmengine.jobs.job import Job
 from dlmengine.jobs.log import JobLog
 from dlmengine.jobs.ranks import Rank
 
-Ledger = JobLog  # bench/speed/test_job.py still imports this name
-
 __all__ = ["Inputs", "Job", "JobLog", "Rank"]

@@ -199,6 +199,3 @@ class Scorer:
 
     def confidence(self, texts: Sequence[str]) -> dict[str, list[float]]:
         return {pole: v for judge in self.judges.values() for pole, v in judge(texts).items()}
-
-
-Panel = Scorer  # bench/quality still imports this name

@@ -1,126 +1,178 @@
-"""A pack from a few sentences."""
+"""A pack from examples, or from an instruction."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import random
+import time
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from dlmengine import __version__
-from dlmengine.errors import InputError, NumericError
+from dlmengine.errors import Error, InputError, unknown
 from dlmengine.io.progress import progress
-from dlmengine.learning.shifts import States, directions, features
-from dlmengine.learning.strength import choose_strength
-from dlmengine.learning.texts import neutral, noised, sentences, tokenized
+from dlmengine.learning.canvases import Predictor, canvases_of
+from dlmengine.learning.check import Trial, choose_strength
+from dlmengine.learning.difference import difference, scaled
+from dlmengine.learning.examples import Item, check_name, contrasted, text_of
+from dlmengine.learning.lessons import Lesson, chats_following, lesson_of, without_false_ends
+from dlmengine.learning.refining import check_refinable, with_vectors
+from dlmengine.learning.training import STEPS_A_ROUND, Base, Trainer, most_rounds, pack_of
+from dlmengine.learning.vocabulary import Vocabulary
 from dlmengine.loading.saes import Saes, saes_by_layer
 from dlmengine.runtime.protocol import EngineProtocol
-from dlmengine.sae import SAE
-from dlmengine.sae.sinks import ordinary_tokens
 from dlmengine.steering import Pack
-from dlmengine.steering.records import Attribute, Pole
+from dlmengine.steering.records import Attribute
 
 logger = logging.getLogger(__name__)
 
-RATES = (0.0, 0.25, 0.5)  # of hidden tokens: generation sees them all
+METHODS = ("train", "difference", "refine")
 FEW_EXAMPLES = 4
+TEXTS_FOR_A_START, CHARACTERS_FOR_A_START = 64, 200
+# What a round of training, and the rest of a pole's work, cost in tokens of a forward pass.
+ROUND_TOKENS, OTHER_TOKENS = 5_000, 5_000
 
 
 @torch.no_grad()
 def learn(
     engine: EngineProtocol,
-    pole: str | None,
-    examples: Any,
-    against: Any,
-    sae: Saes | None = None,
+    pole: Any,
+    examples: Any = None,
+    against: Any = None,
     *,
     instruction: str | None = None,
     method: str | None = None,
+    sae: Saes | None = None,
 ) -> Pack:
-    """The pack is scaled so that the recommended strength is 1."""
-    check_name(pole)
-    assert pole is not None
-    if instruction is not None or method not in (None, "difference"):
-        raise InputError("learn takes the difference of the means of sentences.")
-    wanted, others = contrasted(examples, against)
+    """Each pole is scaled so that its recommended strength is 1."""
+    method = checked_method(method, sae is not None)
     if engine.codec.tokenizer is None:
         raise InputError("learn reads text, and this checkpoint has no tokenizer.")
+    if instruction is not None:
+        if examples is not None:
+            raise InputError("Give examples or an instruction, not both.")
+        check_name(pole)
+        examples = chats_following(engine, instruction)
+    classes = contrasted(pole, examples, against)
     saes = None if sae is None else saes_by_layer(sae, engine.model.spec)
-    pack = _unscaled(engine, pole, wanted, others, saes)
-    strength = choose_strength(engine, pack)
-    warnings = []
-    if len(wanted) < FEW_EXAMPLES:
-        warnings.append("from so few sentences it may copy their words: five to ten work better")
-    if strength.repeats:
-        warnings.append("its text repeats itself even when weakened: try more varied sentences")
-    for warning in warnings:
-        logger.warning("%s: %s.", pole, warning)
+    for name in classes if method == "refine" else ():
+        check_refinable(engine.pack, name)
+    vocabulary = Vocabulary(engine)
+    lessons = {name: lesson_of(engine, vocabulary, *sides) for name, sides in classes.items()}
+    if instruction is not None:
+        lessons = {name: without_false_ends(lesson) for name, lesson in lessons.items()}
+    if method != "difference":
+        announce(engine, list(lessons.values()))
+    if method == "refine":
+        return _refined(engine, vocabulary, lessons, classes)
 
-    made = {
+    packs = []
+    for name, lesson in lessons.items():
+        own, others = classes[name]
+        if method == "train":
+            pack = _trained(engine, vocabulary, lesson, name)
+        else:  # it trains on nothing, so it holds nothing out
+            pack = difference(
+                engine, name, list(map(text_of, own)), list(map(text_of, others)), saes
+            )
+            lesson = lesson._replace(held_out=[])
+        strength, trials = choose_strength(engine, vocabulary, lesson, pack, name)
+        made = record(name, method, own, others, strength, trials)
+        pack = replace(scaled(pack, strength), model=engine.identity, made=[made])
+        packs.append(_warned(pack, name) if len(own) < FEW_EXAMPLES else pack)
+    return reduce(Pack.merge, packs)
+
+
+def checked_method(method: str | None, has_sae: bool) -> str:
+    if method not in (None, *METHODS):
+        raise unknown("method", method, METHODS)
+    if has_sae and method in ("train", "refine"):
+        raise InputError("An SAE's features are selected by difference, not trained.")
+    return method or ("difference" if has_sae else "train")
+
+
+def record(
+    pole: str,
+    method: str,
+    own: list[Item],
+    others: list[Item],
+    strength: float,
+    trials: list[Trial],
+) -> dict[str, Any]:
+    """For the pack's `made`. It holds no text, since samples may echo the examples."""
+    return {
         "by": f"dlmengine {__version__} learn",
         "pole": pole,
-        "examples": len(wanted),
+        "method": method,
+        "examples": len(own),
         "against": len(others) or None,
-        "kl": round(strength.kl, 3),
+        "strength": strength,
+        "trials": [trial._asdict() for trial in trials],
     }
-    delta = {n: strength.factor * shifts for n, shifts in pack.attributes[pole].delta.items()}
-    attribute = Attribute([Pole(name=pole, warnings=warnings)], delta)
-    return replace(pack, attributes={pole: attribute}, model=engine.identity, made=[made])
 
 
-def check_name(pole: object) -> None:
-    if not isinstance(pole, str) or not pole or pole != pole.strip() or not pole.isprintable():
-        raise InputError(f"A pole's name is text, with no space at either end, not {pole!r:.80}.")
-    if set(pole) & set(",;="):
-        raise InputError(f"--steer could not name {pole!r:.80}: leave out commas, ; and =.")
-
-
-def contrasted(examples: object, against: object) -> tuple[list[str], list[str]]:
-    """The second is empty if the neutral sentences are to stand in."""
-    wanted = sentences("examples", examples)
-    others = [] if against is None else sentences("against", against)
-    if set(wanted) == set(others):
-        raise InputError("examples and against are the same sentences, so nothing parts them.")
-    return wanted, others
-
-
-def _unscaled(
-    engine: EngineProtocol,
-    pole: str,
-    wanted: list[str],
-    others: list[str],
-    saes: dict[int, SAE] | None,
-) -> Pack:
-    model, parts = (
-        engine.model,
-        [neutral(engine), tokenized(engine, wanted), tokenized(engine, others)],
+def announce(engine: EngineProtocol, lessons: list[Lesson]) -> None:
+    """Say how long training will take, by the time of one pass."""
+    canvases = canvases_of(engine, lessons[0].examples[:4], random.Random(0), 2)
+    predictor, seconds = Predictor(engine.model), 0.0
+    for _ in range(2):  # the first warms up
+        started = time.perf_counter()
+        float(predictor.log_probabilities(predictor.features(canvases))[0, 0])
+        seconds = (time.perf_counter() - started) / sum(canvas.size for canvas in canvases)
+    seconds *= sum(most_rounds(lesson) * ROUND_TOKENS + OTHER_TOKENS for lesson in lessons)
+    span = (
+        f"{seconds / 60:.0f} minutes"
+        if seconds > 100
+        else f"{max(round(seconds, -1), 10):.0f} seconds"
     )
-    first, last = (int(share * model.spec.depth) for share in engine.recipe.learned_depths)
-    layers = list(saes or range(first, last + 1))
-    with progress("Reading", sum(map(len, parts)), "sentences") as advance:
-        plain = list(_states(engine, parts[0], layers, advance))
-        examples = _states(engine, parts[1], layers, advance)
-        against = _states(engine, parts[2], layers, advance) if others else plain
-        if not saes:
-            return Pack.from_vectors({pole: directions(examples, against, plain)})
-        placed = {n: sae.to(model.device) for n, sae in saes.items()}
-        return Pack.from_features(saes, {pole: features(examples, against, placed)})
+    logger.info("Training will take about %s.", span)
 
 
-def _states(
+def train(trainer: Trainer, pole: str) -> torch.Tensor:
+    with progress(f"Training {pole}", most_rounds(trainer.lesson) * STEPS_A_ROUND, "steps") as step:
+        return trainer.train(step).cpu()
+
+
+def _trained(engine: EngineProtocol, vocabulary: Vocabulary, lesson: Lesson, pole: str) -> Pack:
+    """A masked model sees few tokens of a sentence in each step, too few to find the direction.
+
+    So there, training starts from the difference of the means.
+    """
+    if lesson.is_chat or engine.model.spec.noise == "none":
+        return pack_of(engine, pole, train(Trainer(engine, vocabulary, lesson), pole))
+    own, others = (
+        [text[:CHARACTERS_FOR_A_START] for text in texts[:TEXTS_FOR_A_START]]
+        for texts in lesson.sentences
+    )
+    start = difference(engine, pole, own, others, None)
+    vectors = train(Trainer(engine, vocabulary, lesson, Base(start, pole)), pole)
+    for n, delta in start.attributes[pole].delta.items():
+        vectors[n] += delta @ start.layers[n].w_dec
+    return pack_of(engine, pole, vectors)
+
+
+def _refined(
     engine: EngineProtocol,
-    rows: Sequence[Tensor],
-    layers: Sequence[int],
-    advance: Callable[[int], None],
-) -> Iterator[States]:
-    """Of the texts' own tokens, hidden or not, but for attention sinks."""
-    rates, shown = RATES[:1] if engine.model.spec.noise == "none" else RATES, 0
-    for run, own, _ in noised(engine, rows, rates):
-        states = {n: x[own].float() for n, x in engine.model.states(run, layers).items()}
-        if not all(x.isfinite().all() for x in states.values()):
-            raise NumericError(f"The model's states are not finite in {engine.model.dtype}.")
-        kept = ordinary_tokens(states.values())
-        advance((shown + len(own)) // len(rates) - shown // len(rates))
-        shown += len(own)
-        yield {n: x[kept] for n, x in states.items()}
+    vocabulary: Vocabulary,
+    lessons: dict[str, Lesson],
+    classes: dict[str, tuple[list[Item], list[Item]]],
+) -> Pack:
+    pack = engine.pack
+    for pole, lesson in lessons.items():
+        vectors = train(Trainer(engine, vocabulary, lesson, Base(pack, pole)), pole)
+        pack = with_vectors(pack, pole, vectors)
+        strength, trials = choose_strength(engine, vocabulary, lesson, pack, pole)
+        if strength < 1:
+            raise Error(f"Refined, {pole!r} breaks the text at its recommended strength.")
+        made = record(pole, "refine", *classes[pole], strength, trials)
+        pack = replace(pack, made=[*pack.made, made])
+    return replace(pack, model=engine.identity)
+
+
+def _warned(pack: Pack, pole: str) -> Pack:
+    warning = "from so few sentences it may copy their words: five to ten work better"
+    logger.warning("%s: %s.", pole, warning)
+    attribute: Attribute = pack.attributes[pole]
+    poles = [attribute.poles[0].model_copy(update={"warnings": [warning]})]
+    return replace(pack, attributes={pole: replace(attribute, poles=poles)})

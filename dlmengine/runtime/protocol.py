@@ -22,6 +22,7 @@ class EngineProtocol(Protocol):
     codec: Codec
     sampling: Sampling
     runner: Runner
+    pack: Pack | Any
 
     def options(
         self,

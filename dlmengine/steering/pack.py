@@ -39,6 +39,13 @@ _PACKAGE = Path(__file__).parent.parent
 # Inside the package once installed, and beside it in a clone.
 MODELS = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
 SHIPPED = {"roberta-blend": MODELS / "roberta" / "blend.safetensors"}  # besides each model's own
+# A safetensors file under one of these names would open nowhere.
+OTHER_FORMATS = (".gguf", ".pt", ".pth", ".bin", ".pkl", ".npy", ".npz", ".json", ".h5", ".onnx")
+
+
+def check_suffix(path: PathLike) -> None:
+    if (suffix := Path(path).suffix.lower()) in OTHER_FORMATS:
+        raise InputError(f"A pack cannot be saved as {suffix}. Name it .safetensors.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,6 +95,7 @@ class Pack:
         return cls(**read_pack(path), name=str(path))
 
     def save(self, path: PathLike) -> None:
+        check_suffix(path)
         needed = self.needed_saes()
         if any(self.saes[key].location is None for key in needed):
             raise InputError("A native TopK pack records where its SAEs are: save and load them.")
@@ -142,12 +150,12 @@ class Pack:
             raise InputError(
                 f"{both} were made for different models: of width {self.width} and {other.width}."
             )
-        if len({pack.model.fingerprint for pack in (self, other) if pack.model}) > 1:
+        if self.model and other.model and not self.model.matches(other.model):
             raise InputError(f"{both} were made for different models.")
-        for name in self.attributes.keys() & other.attributes.keys():
-            raise InputError(f"{both} both have an attribute named {name!r}: rename one.")
-        for pole in set(self.poles) & set(other.poles):
-            raise InputError(f"{both} would have two poles named {pole!r}: rename one.")
+        if names := self.attributes.keys() & other.attributes.keys():
+            raise InputError(f"{both} both have an attribute named {min(names)!r}: rename one.")
+        if poles := set(self.poles) & set(other.poles):
+            raise InputError(f"{both} would have two poles named {min(poles)!r}: rename one.")
         return Pack(
             gates.pop() if gates else "linear",
             *merged((self.layers, self.attributes), (other.layers, other.attributes), both),
@@ -210,12 +218,13 @@ class Pack:
         tensors = [tensor for layer in self.layers.values() for tensor in layer.tensors]
         tensors += [delta for a in attributes for delta in a.delta.values()]
         steering = {"name", "fractions", "calibration", "sensitivity"}
-        described = [
+        described: list[Any] = [
             self.gate,
             {n: [layer.features, layer.normalization] for n, layer in self.layers.items()},
             [list(a.delta) for a in attributes],
             [pole.model_dump(include=steering) for a in attributes for pole in a.poles],
         ]
+        described += [p.name for a in attributes for p in a.poles if p.positions == "reply"]
         content = b"".join([*map(hashing.raw_bytes, tensors), json.dumps(described).encode()])
         return hashlib.sha256(content).hexdigest()
 

@@ -92,8 +92,9 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[SteeringSpec]:
     else:
         by_pole = dict.fromkeys(pack.poles, checked_weights(schedule))
 
-    specs, alpha_stars = [], {}
-    for name, given in named_strengths(steer).items():
+    specs, alpha_stars, named = [], {}, named_strengths(steer)
+    sharing = [name for name, given in named.items() if given is None and _is_tuned(pack, name)]
+    for name, given in named.items():
         attribute, side = pack.find(name)
         poles = pack.attributes[attribute].poles
         # negative=2 is positive=-2, so the sign of α picks whose measurements apply.
@@ -105,6 +106,9 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[SteeringSpec]:
         if given is None and toward.calibration and mode not in {*toward.calibration, "optimal"}:
             raise _lacks(pack, toward, f"recommended strength for {mode}", "dlmengine fit")
         strength = recommended(toward, mode) if given is None else given
+        if name in sharing and sharing[1:]:
+            # KL grows with the square of a strength, so together they cost what one does alone.
+            strength = float(f"{strength / len(sharing) ** 0.5:.3g}")
         if isinstance(weights, str) and weights.endswith("+e") and given:
             if mode not in toward.calibration:
                 raise _lacks(pack, toward, f"calibration for {weights}", "dlmengine fit")
@@ -121,11 +125,24 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[SteeringSpec]:
     return [spec._replace(alpha=spec.alpha * ratios.get(spec.pole, 1)) for spec in specs]
 
 
+def _is_tuned(pack: Pack, pole: str) -> bool:
+    """Whether `fit` or `learn` chose its strength, as the most that the text can bear."""
+    attribute, side = pack.find(pole)
+    is_learned = any(entry.get("pole") == pole for entry in pack.made)
+    return is_learned or bool(pack.attributes[attribute].poles[side].calibration)
+
+
 def recommended(pole: Pole, mode: str) -> float:
     if mode == "optimal" and pole.sensitivity:
         factor = equal_cost_factor(optimal_weights(pole.sensitivity), pole.sensitivity.cost)
         return recommended(pole, "uniform") * factor
     return pole.calibration[mode].recommended if mode in pole.calibration else 1.0
+
+
+def recommended_for(pack: Pack, pole: str) -> float:
+    """Of a pole that is steered alone, under the uniform schedule."""
+    attribute, side = pack.find(pole)
+    return recommended(pack.attributes[attribute].poles[side], "uniform")
 
 
 def _profile(pack: Pack, pole: Pole, mode: str) -> Array:

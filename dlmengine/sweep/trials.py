@@ -170,9 +170,6 @@ class Evaluator:
         )
 
 
-Trials = Evaluator  # bench/quality still imports this name
-
-
 def shift_length(pack: Pack, attribute: str) -> float:
     """How far a strength of 1 moves the states before the clamp, summed over the layers."""
     deltas = pack.attributes[attribute].delta
