@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test install gpu-check dist-check browser-check schema-check
+.PHONY: demo test install gpu-check dist-check browser-check schema-check client-check
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -33,6 +33,10 @@ browser-check: $(VENV)/.checks
 schema-check: $(VENV)/.checks
 	$(BIN)/pytest python_tests/check_schema.py
 
+client-check: install
+	$(BIN)/pip install -q "lm-eval>=0.4.13" langchain-openai
+	$(BIN)/pytest python_tests/check_clients.py
+
 $(VENV)/.checks: $(VENV)/.installed
 	$(BIN)/pip install -q "selenium>=4.25" "schemathesis>=4"
 	@touch $@
@@ -47,5 +51,5 @@ $(VENV)/.installed: pyproject.toml setup.py $(shell find csrc -type f) | $(BIN)/
 	@echo "Installing into $(VENV) and compiling the extension: a few minutes, once."
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q "setuptools>=77" ninja pybind11
-	$(BIN)/pip install -q --no-build-isolation -e ".[fit,serve,dev]"
+	$(BIN)/pip install -q --no-build-isolation -e ".[fit,serve,patterns,dev]"
 	@touch $@

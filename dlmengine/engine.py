@@ -16,6 +16,7 @@ from dlmengine.errors import InputError, LoadError, NumericError
 from dlmengine.io.files import PathLike
 from dlmengine.io.hashing import digest
 from dlmengine.judges.poles import Judges
+from dlmengine.layers.passes import Tokens
 from dlmengine.learning.learn import learn
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_SEED, whole_number
 from dlmengine.loading.backbone import choose_format, load_backbone, random_backbone
@@ -42,13 +43,14 @@ from dlmengine.runtime import Row
 from dlmengine.runtime.capture import Capturer
 from dlmengine.runtime.runner import PACKS_KEPT, MakeCapturer, Runner
 from dlmengine.sampling import Keywords, Sampling
-from dlmengine.steering import Pack
+from dlmengine.scoring import DRAWS, Scored, scores
+from dlmengine.steering import Pack, Steering
 from dlmengine.steering.pack import FILE_NAME
 from dlmengine.steering.records import ModelIdentity
 from dlmengine.steering.schedule import Schedule, Steer
 from dlmengine.tasks.inputs import whole_pass
 from dlmengine.tasks.requests import Prompt, Request, Sample
-from dlmengine.tasks.task import Options, Task, as_requests, check_stops, make_task
+from dlmengine.tasks.task import Options, Task, as_requests, check_stops, make_task, steering_for
 from dlmengine.tasks.text import Codec
 from dlmengine.trace import Trace, trace
 from dlmengine.verify import Verifier, VerifyOptions
@@ -271,6 +273,24 @@ class Engine:
         options = self.options(steer, schedule, seed, pack, sampling)
         return trace(self, options, prompt, sae, top)
 
+    def score(
+        self,
+        texts: str | Sequence[Scored],
+        steer: Steer = None,
+        seed: int | None = 0,
+        *,
+        draws: int = DRAWS,
+        pack: PathLike | Pack | None = None,
+        batch_size: int | None = None,
+    ) -> list[float]:
+        """The log-likelihood in nats of each text, or of each (context, continuation)'s second.
+
+        It is exact for a causal model. For a masked one it estimates a lower bound, from `draws`
+        maskings of each block.
+        """
+        options = self.options(steer, seed=seed, pack=pack)
+        return [each.log_likelihood for each in scores(self, options, texts, draws, batch_size)]
+
     @torch.no_grad()
     def logits(
         self,
@@ -278,15 +298,26 @@ class Engine:
         attention_mask: Any = None,
         sigma: Any = None,
         block: int | None = None,
+        *,
+        steer: Steer = None,
+        pack: PathLike | Pack | None = None,
     ) -> Tensor:
-        """The raw, unsteered head output [B, L, V], for ids [B, L], a text or a list of texts.
+        """The raw head output [B, L, V], for ids [B, L], a text or a list of texts.
 
         By default `sigma` follows the mask rate. With `block`, a token sees no block after its own.
+        `steer` acts at every position.
         """
-        model = self.model
-        return model.head(
-            model(whole_pass(self.model, self.codec, input_ids, attention_mask, sigma, block))
-        )
+        model, options = self.model, self.options(steer, pack=pack)
+        run = whole_pass(model, self.codec, input_ids, attention_mask, sigma, block)
+        if specs := steering_for(options):
+            assert options.pack is not None
+            steering = Steering(options.pack, {s.pole: s.strength for s in specs}).to(self.device)
+
+            def edit(x: Tensor, layer: int, tokens: Tokens) -> None:
+                steering(x, layer)
+
+            run = run._replace(taps=[edit])
+        return model.head(model(run))
 
     @torch.no_grad()
     def states(

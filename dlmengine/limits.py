@@ -16,6 +16,10 @@ MAX_BANS = 1_000
 MAX_BAN_CHARACTERS = 100
 MAX_BIASES = 1_024
 MAX_NO_REPEAT = 64
+MAX_PATTERN_CHARACTERS = 200_000  # of a regex, also one made from a schema
+MAX_PATTERN_STATES = 20_000
+MAX_PATTERN_TRANSITIONS = 500_000  # from a state, by a class of tokens that act alike
+MAX_PATTERN_BLOCK = 1_024
 MAX_SEED = 2**63 - 1
 # Far larger states overflow inside an RMS norm, which then returns zeros rather than NaN.
 MAX_STRENGTH = 1e9

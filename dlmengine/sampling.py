@@ -16,10 +16,12 @@ from dlmengine.limits import (
     MAX_BIASES,
     MAX_LENGTH,
     MAX_NO_REPEAT,
+    MAX_PATTERN_CHARACTERS,
     MAX_STEPS,
     MAX_STOP_CHARACTERS,
     MAX_STOPS,
 )
+from dlmengine.patterns.schemas import regex_of
 
 Sampler = Literal["ancestral", "analytic", "confidence", "block", "canvas", "causal"]
 Order = Literal["low_confidence", "entropy", "margin", "max_prob", "random", "sequential"]
@@ -45,10 +47,11 @@ PROBABILITY_ORDERS = ("low_confidence", "max_prob")
 # Each reveals by a rule of its own, so the one that a caller names replaces a default other.
 REVEAL_RULES = ("threshold", "factor")
 FAST_HELP = "Take the recipe's cache, threshold and early stop. This changes the output."
+SCHEMA_HELP = "A JSON Schema. The completion is JSON that it accepts."
 
 
 class Keywords(TypedDict, total=False):
-    """`Sampling`'s fields and `fast`, as editors and type checkers see them."""
+    """`Sampling`'s fields, `schema` and `fast`, as editors and type checkers see them."""
 
     sampler: Sampler
     length: int
@@ -77,6 +80,8 @@ class Keywords(TypedDict, total=False):
     repetition_penalty: float
     logit_bias: Mapping[int, float] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    regex: str | None
+    schema: Mapping[str, Any] | str | type[BaseModel] | None
     fast: bool
 
 
@@ -137,6 +142,9 @@ class Sampling(BaseModel):
     chat_template_kwargs: dict[str, JsonValue] | None = _keyword(
         None, 'Variables for the chat template, such as {"enable_thinking": false}.'
     )
+    regex: str | None = _keyword(
+        None, "The completion matches it in full.", min_length=1, max_length=MAX_PATTERN_CHARACTERS
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -178,14 +186,18 @@ class Sampling(BaseModel):
     def updated(self, given: Mapping[str, Any], fast: Mapping[str, Any] = {}) -> "Sampling":
         """These settings with a caller's keywords. One that would do nothing is refused.
 
-        `fast` is what the keyword of that name stands for.
+        `fast` is what the keyword of that name stands for. `schema` is kept as its `regex`.
         """
         given = dict(given)
         is_fast = given.pop("fast", False)
         if not isinstance(is_fast, bool):
             raise InputError(f"fast must be True or False, not {is_fast!r:.80}.")
+        if (schema := given.pop("schema", None)) is not None:
+            if given.get("regex") is not None:
+                raise InputError("regex and schema each give the text's form: give one.")
+            given["regex"] = regex_of(schema)
         if strange := given.keys() - Sampling.model_fields.keys():
-            raise unknown("keyword", strange.pop(), [*Sampling.model_fields, "fast"])
+            raise unknown("keyword", strange.pop(), [*Sampling.model_fields, "schema", "fast"])
         defaults = self.model_dump() | dict(fast if is_fast else {})
         if any(given.get(name) is not None for name in REVEAL_RULES):
             defaults |= dict.fromkeys(REVEAL_RULES)

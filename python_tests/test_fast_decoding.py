@@ -137,7 +137,7 @@ def test_fast_is_the_recipes_choice_and_a_keyword_beside_it_wins(tiny_engine, fa
 def test_editors_see_every_keyword():
     hints, fields = get_type_hints(Keywords), Sampling.model_fields
     loose = {"stop", "ban", "logit_bias", "chat_template_kwargs"}  # these take any container
-    assert hints.keys() == {*fields, "fast"}
+    assert hints.keys() == {*fields, "schema", "fast"}
     assert all(hints[name] == fields[name].annotation for name in fields.keys() - loose)
 
 

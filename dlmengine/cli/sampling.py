@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, get_args
 
@@ -9,7 +10,8 @@ from typer import Option
 
 from dlmengine.cli.options import Command, with_flags
 from dlmengine.errors import InputError
-from dlmengine.sampling import FAST_HELP, READERS, Sampling
+from dlmengine.io.files import read_json
+from dlmengine.sampling import FAST_HELP, READERS, SCHEMA_HELP, Sampling
 
 FIELDS = Sampling.model_fields
 METAVARS = {int: "N|off", float: "X|off"}
@@ -26,6 +28,7 @@ def with_sampling_flags(command: Command) -> Command:
         metavar = "JSON" if name in MAPPINGS else metavar
         kind = list[str] if name in ("stop", "ban") else kind
         flags[name] = Annotated[kind | None, Option(help=field.description, metavar=metavar)]
+    flags["schema"] = Annotated[str | None, Option(help=SCHEMA_HELP, metavar="JSON|FILE")]
     return with_flags(command, "sampling", flags, _keywords)
 
 
@@ -47,6 +50,8 @@ def _may_be_off(name: str) -> bool:
 def _parsed(name: str, value: Any) -> Any:
     if name == "stop":  # a shell hands over "\n" as two characters
         return [re.sub(r"\\([nt\\])", lambda found: ESCAPES[found[1]], stop) for stop in value]
+    if name == "schema":
+        return value if value.lstrip().startswith("{") else read_json(Path(value).expanduser())
     if name == "ban":
         if "off" in value and len(value) > 1:
             raise InputError("--ban off clears the banned words, so it takes no other --ban.")

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from dlmengine.errors import Error, InputError
 from dlmengine.io import tables
 from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED, whole_number
+from dlmengine.patterns.schemas import regex_of
 from dlmengine.steering.spelling import schedule_field, steer_field
 from dlmengine.tasks.requests import Request
 
-OPTIONAL = ["steer", "schedule", "seed", "length"]
+OPTIONAL = ["steer", "schedule", "seed", "length", "regex", "schema"]
 KEPT_IN_MEMORY = 1 << 18  # bytes; more goes to a temporary file
 
 
@@ -122,6 +123,15 @@ def _packed(row: dict[str, Any], column: str, is_steered: bool, is_parquet: bool
             fields[key] = steer_field(value)
         elif key == "schedule":
             fields[key] = schedule_field(value)
+        elif key == "schema":
+            if is_parquet and not isinstance(value, str):
+                raise InputError("a Parquet struct mixes the rows' keys. Save schema as JSON text.")
+            if "regex" in fields:
+                raise InputError("regex and schema each give the text's form: give one.")
+            regex_of(value)
+            fields[key] = value
+        elif key == "regex":
+            fields[key] = value
         else:
             fields[key] = _count(key, value, MAX_SEED if key == "seed" else MAX_LENGTH)
     meta = {key: value for key, value in row.items() if key not in (column, *own)}

@@ -97,7 +97,8 @@ class Row:
         text, completion = (None, None) if self.codec.tokenizer is None else self._texts(ids)
         reason: Literal["stop", "length"] | None = None
         if self.is_done and self.error is None:
-            reason = "stop" if after or self._before_stop is not None else "length"
+            is_whole = after or self._before_stop is not None or task.pattern is not None
+            reason = "stop" if is_whole else "length"
         tokens = self.policy.canvas[self.policy.generated].tolist()
         return Sample(
             task.prompt, text, tokens, task.steer, task.seed, completion, reason, self.passes

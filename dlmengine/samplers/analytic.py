@@ -30,6 +30,12 @@ class Analytic(Policy):
             if not len(at):
                 return
 
+    def constrain(self, move: Move, logits: Tensor, draws: tokens.Draws) -> None:
+        """A pattern changes what is revealed, and not when: the sum of the scores decides that."""
+        total = logits.logsumexp(1, keepdim=True)
+        super().constrain(move, logits, draws)
+        logits += total - logits.logsumexp(1, keepdim=True)
+
     def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
         rate = draws.column("rate")[:, 0]
         fires = (draws.uniform(Purpose.REVEAL) < reveal_probability(logits, rate)) | rate.isinf()

@@ -20,10 +20,12 @@ class Ancestral(Policy):
         last = self.steps if self.rules.removes_noise else self.steps - 1
         due = np.minimum(((1 - times) / dt).astype(np.int64), last)
         for step in np.unique(due).tolist():
-            at, clock = self.masks[due == step], min(step, self.steps - 1)
+            # Under a pattern, each token depends on what the masks around it may become.
+            is_drawn = due == step if self.constraint is None else due >= step
+            at, clock = self.masks[is_drawn], min(step, self.steps - 1)
             move = Move(at, self.predictors(at), step, clock, len(self.canvas), 1 - step * dt)
             sampled = yield move._replace(is_greedy=step == self.steps)
-            self.reveal(at, sampled, np.arange(len(at)))
+            self.reveal(at, sampled, np.flatnonzero(due[is_drawn] == step))
 
     def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
         return tokens.draw(logits, draws)

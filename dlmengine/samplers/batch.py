@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from dlmengine.backbones import Backbone
 from dlmengine.samplers.policy import Move, Policy, SampledTokens
 from dlmengine.samplers.random import row_seed
-from dlmengine.samplers.tokens import DRAW, Draws
+from dlmengine.samplers.tokens import DRAW, OPEN, Draws
 
 # Bounds the logits held at once: 64 MB, and twice that in float64.
 LOGITS_AT_ONCE = 1 << 24
@@ -31,15 +31,22 @@ def sample_tokens(
 
     ends = np.cumsum([len(move.at) for _, move in rows]).tolist()
     spans, found, finite = list(map(slice, [0, *ends], ends)), [], []
-    at_once = max(LOGITS_AT_ONCE // model.spec.vocabulary, 1)
-    for start in range(0, len(features), at_once):
-        logits = model.head(features[start : start + at_once]).float()
+    starts = np.arange(0, len(features), max(LOGITS_AT_ONCE // model.spec.vocabulary, 1))
+    constrained = [(*row, span) for row, span in zip(rows, spans, strict=True) if row[0].constraint]
+    for *_, span in constrained:  # each needs all of its logits at once
+        starts[(span.start < starts) & (starts < span.stop)] = span.start
+    for start, stop in pairwise(sorted({*starts.tolist(), len(features)})):
+        logits = model.head(features[start:stop]).float()
         finite.append(logits.sum(1).isfinite())
         for (policy, _), span in zip(rows, spans, strict=True):
             if policy.sampling.logit_bias or policy.sampling.repetition_penalty != 1:
                 policy.adjust(logits[max(span.start - start, 0) : max(span.stop - start, 0)])
+        for policy, move, span in constrained:
+            within = slice(span.start - start, span.stop - start)
+            if start <= span.start < stop and finite[-1][within].all():
+                policy.constrain(move, barred(logits[within], policy.barred), draws[span])
         for policy, first, end in kinds:
-            first, end = max(first, start), min(end, start + at_once)
+            first, end = max(first, start), min(end, stop)
             if first < end:
                 own = barred(logits[first - start : end - start], policy.barred)
                 found.append(policy.draw(own, draws[first:end]))
@@ -61,12 +68,22 @@ def sample_tokens(
 
 
 def _redraws(
-    model: Backbone, policy: Policy, features: Tensor, draws: Draws, index: int, token: int
+    model: Backbone,
+    policy: Policy,
+    features: Tensor,
+    draws: Draws,
+    index: int,
+    token: int,
+    canvas: np.ndarray,
 ) -> Iterator[int]:
     """Refusals are rare, so the position's logits are computed again rather than kept."""
     logits = barred(model.head(features[index : index + 1]).float(), policy.barred)
     policy.adjust(logits)
     table = draws.table[index : index + 1].copy()
+    table["token"], constraint = OPEN, policy.constraint
+    if constraint is not None:
+        factors = constraint.factors(canvas, int(table["position"][0]))
+        logits += torch.from_numpy(factors[constraint.automaton.classes]).log().to(logits)
     for attempt in count():
         if not barred(logits, [token]).max() > -math.inf:
             return
@@ -80,9 +97,12 @@ def draws_of(rows: Sequence[tuple[Policy, Move]], device: torch.device) -> Draws
         sampling, vocabulary = policy.sampling, policy.spec.vocabulary
         top_k = min(sampling.top_k or vocabulary, vocabulary)
         temperature = 0 if move.is_greedy else sampling.temperature
-        each.append((policy.seed, move.step, 0, top_k, temperature, sampling.top_p or 1, move.rate))
+        each.append(
+            (policy.seed, move.step, 0, top_k, 0, temperature, sampling.top_p or 1, move.rate)
+        )
     table = np.array(each, DRAW).repeat([len(move.at) for _, move in rows])
     table["position"] = np.concatenate([move.at for _, move in rows])
+    table["token"] = np.concatenate([np.full(len(m.at), policy.decided(m)) for policy, m in rows])
     return Draws(table, device)
 
 

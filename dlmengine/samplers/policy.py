@@ -12,7 +12,8 @@ from torch import Tensor
 from dlmengine.backbones import Spec
 from dlmengine.errors import InputError
 from dlmengine.limits import MAX_STEPS
-from dlmengine.samplers.tokens import Draws, draw
+from dlmengine.samplers.constraint import Constraint
+from dlmengine.samplers.tokens import OPEN, Draws, draw
 from dlmengine.sampling import Sampling
 
 MOST_REDRAWS = 500  # at one position
@@ -68,7 +69,8 @@ class SampledTokens(NamedTuple):
     likeliest: np.ndarray | None = None  # these two only for a model that reads its own prediction
     feedback: np.ndarray | None = None
     # Given an index and its refused token, other tokens, each drawn without those before it.
-    redraws: Callable[[int, int], Iterator[int]] | None = None
+    # Under a pattern, they fit the canvas that is given too.
+    redraws: Callable[[int, int, np.ndarray], Iterator[int]] | None = None
 
 
 Moves = Generator[Move, SampledTokens, None]
@@ -79,6 +81,7 @@ class Policy:
 
     ticks: int  # how many values of the clock its schedule is stretched over
     allow: Callable[[np.ndarray, int, int], bool] | None = None  # (canvas, position, token)
+    constraint: Constraint | None = None
 
     def __init__(
         self, ids: Sequence[int], seed: int, sampling: Sampling, spec: Spec, rules: Rules
@@ -113,6 +116,10 @@ class Policy:
         """A token and a score for each of `logits` [N, V], from any rows of this one's kind."""
         raise NotImplementedError
 
+    def decided(self, move: Move) -> np.ndarray | int:
+        """The tokens that `draw` is only to score."""
+        return OPEN
+
     def adjust(self, logits: Tensor) -> None:
         """Apply the row's own penalty and biases to some of its logits [N, V], in place."""
         if (penalty := self.sampling.repetition_penalty) != 1:
@@ -122,27 +129,37 @@ class Policy:
         if bias := self.sampling.logit_bias:
             logits[:, list(bias)] += logits.new_tensor(list(bias.values()))
 
+    def constrain(self, move: Move, logits: Tensor, draws: Draws) -> None:
+        """Leave `draw` only tokens that fit the pattern together, by changing its arguments."""
+        assert self.constraint is not None
+        self.constraint.condition(self.canvas, move.at, logits, draws, self.redraw)
+
     def redraw(self, logits: Tensor, draws: Draws) -> int:
         """A token for one position, whose logits [1, V] lack those that were refused."""
         return int(draw(self.narrowed(logits, draws), draws)[0])
 
     def reveal(self, at: np.ndarray, sampled: SampledTokens, chosen: np.ndarray) -> None:
-        """Write the tokens with the indices `chosen`. One that `allow` refuses is drawn again."""
+        """Write the tokens with the indices `chosen`. One that `allow` refuses is drawn again.
+
+        If a pattern leaves no other token, the pattern wins.
+        """
         if self.allow is None:
             self.canvas[at[chosen]] = sampled.tokens[chosen]
             return
         assert sampled.redraws is not None
+        planned = self.canvas.copy()
+        planned[at[chosen]] = sampled.tokens[chosen]
         for index in chosen.tolist():
             position, first = int(at[index]), int(sampled.tokens[index])
-            for token in chain([first], islice(sampled.redraws(index, first), MOST_REDRAWS)):
-                if self.allow(self.canvas, position, token):
-                    self.canvas[position] = token
-                    break
-            else:
+            others = islice(sampled.redraws(index, first, planned), MOST_REDRAWS)
+            allowed = (t for t in chain([first], others) if self.allow(self.canvas, position, t))
+            token = next(allowed, None if self.constraint is None else first)
+            if token is None:
                 raise InputError(
                     "ban and no_repeat leave the model no likely token. Ban less, raise "
                     "no_repeat, or ask for a shorter text."
                 )
+            self.canvas[position] = planned[position] = token
 
     def kind(self, move: Move) -> Hashable:
         """All that `draw` reads of the row itself. Rows that agree in it are drawn together."""
@@ -151,7 +168,7 @@ class Policy:
         filters = s.top_k is None, s.top_p is None
         is_greedy = move.is_greedy or s.temperature == 0
         sampler: type = type(self)
-        return sampler, is_greedy, s.order, s.order_temperature, s.ban_eos, s.eos_last, filters
+        return sampler, is_greedy, s.order, s.order_temperature, self.barred, s.eos_last, filters
 
     @property
     def uses_cache(self) -> bool:
@@ -170,6 +187,8 @@ class Policy:
 
     @property
     def barred(self) -> tuple[int, ...]:
+        if self.constraint is not None:  # even RoBERTa must then be able to end its text
+            return tuple(token for token in self.spec.barred_ids if token not in self.spec.end_ids)
         return self.spec.barred_ids + self.spec.end_ids * self.sampling.ban_eos
 
     def predictors(self, at: np.ndarray) -> np.ndarray:

@@ -12,8 +12,10 @@ from dlmengine.samplers.random import Purpose, seed_key, uniform
 # Room for logits that tie with the k-th, as bfloat16's often do.
 ROOM_FOR_TIES = 30
 
+# A position's `token` is OPEN, unless it is decided already and only its score is wanted.
+OPEN = -1
 DRAW = np.dtype(
-    [(name, np.int64) for name in ("seed", "step", "position", "top_k")]
+    [(name, np.int64) for name in ("seed", "step", "position", "top_k", "token")]
     + [(name, np.float64) for name in ("temperature", "top_p", "rate")]
 )
 
@@ -31,6 +33,12 @@ class Draws:
     @property
     def is_greedy(self) -> bool:
         return not self.table["temperature"][0]
+
+    def decided_or(self, drawn: Tensor) -> Tensor:
+        if (self.table["token"] == OPEN).all():
+            return drawn
+        decided = self.column("token")[:, 0]
+        return decided.where(decided != OPEN, drawn)
 
     def column(self, name: str) -> Tensor:
         return self._host(name)[:, None].to(self.device)
@@ -91,21 +99,24 @@ def draw(logits: Tensor, draws: Draws, order: str | None = None) -> tuple[Tensor
     """Return tokens [N], and their confidence if the order reads the filtered distribution."""
     needs_confidence = order in ("max_prob", "margin", "entropy")
     nothing = logits.new_zeros(len(logits), dtype=torch.float64)
+    if not needs_confidence and (draws.table["token"] != OPEN).all():
+        return draws.column("token")[:, 0], nothing
     if draws.is_greedy and not needs_confidence:
-        return logits.argmax(1), nothing
+        return draws.decided_or(logits.argmax(1)), nothing
 
     weights, ids = choices(logits, draws)
     if draws.is_greedy:
         drawn = weights.argmax(1, keepdim=True)
     else:
         drawn = inverse_cdf(weights, draws.uniform(Purpose.TOKEN))
-    tokens = (drawn if ids is None else ids.gather(1, drawn))[:, 0]
+    tokens = draws.decided_or((drawn if ids is None else ids.gather(1, drawn))[:, 0])
     if not needs_confidence:
         return tokens, nothing
 
     p = weights.div_(weights.sum(1, keepdim=True))
     if order == "max_prob":
-        return tokens, p.gather(1, drawn)[:, 0]
+        own = p.gather(1, tokens[:, None]) if ids is None else p * (ids == tokens[:, None])
+        return tokens, own.sum(1)
     if order == "margin":
         return tokens, -p.topk(2).values.diff()[:, 0]
     return tokens, (p * (p + 1e-10).log()).sum(1)

@@ -5,6 +5,7 @@ import base64
 import hashlib
 import re
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.resources import files
 from typing import Annotated, Any
@@ -24,7 +25,7 @@ from dlmengine.serve.incremental import IncrementalDecoder
 from dlmengine.serve.metrics import Metrics
 from dlmengine.serve.middleware import AccessMiddleware
 from dlmengine.serve.replies import DONE, ChatReply, CompletionReply, RewriteReply, event
-from dlmengine.serve.service import Params, Service, Submission, seed_of
+from dlmengine.serve.service import FORMS, Params, Service, Submission, seed_of
 from dlmengine.steering.spelling import schedule_field, steer_field
 
 UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -44,6 +45,8 @@ class Routes:
 
     def __init__(self, service: Service, name: str | None) -> None:
         self.service, self.catalog, self.counts = service, Catalog(service, name), Metrics(service)
+        # Of their own, so that patterns that are slow to compile hold up no other request.
+        self.compilers = ThreadPoolExecutor(2, "compiler")
 
     async def completions(self, body: Completion, cleanup: Cleanup) -> Response:
         """Continue a prompt or, with `suffix`, fill a gap."""
@@ -117,7 +120,9 @@ class Routes:
         params = Params(steer, schedule, seed_of(body.seed), body.keywords, body.cache_salt)
         submission = self._reserve(cleanup, len(prompts) * body.n)
         # A long prompt takes a while to tokenize, and /health must not wait for it.
-        rows = await asyncio.to_thread(service.rows, prompts, body.n, params, suffix)
+        threads = self.compilers if params.keywords.keys() & FORMS else None
+        run = asyncio.get_running_loop().run_in_executor
+        rows = await run(threads, service.rows, prompts, body.n, params, suffix)
         decoders = [IncrementalDecoder(row, body.stream, options.include_canvas) for row in rows]
         echoes = [service.as_text(prompt) if echo else "" for prompt in prompts]
         reply = kind(body.model or self.catalog.name, params.seed, decoders, body.n, echoes)

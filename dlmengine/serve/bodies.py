@@ -17,7 +17,7 @@ from pydantic import (
 from dlmengine.errors import unknown
 from dlmengine.limits import MAX_LENGTH, MAX_PROMPT_CHARACTERS, MAX_SEED
 from dlmengine.rewriting.rewrite import SHARE, TEMPERATURE
-from dlmengine.sampling import FAST_HELP, Bias, Sampling
+from dlmengine.sampling import FAST_HELP, SCHEMA_HELP, Bias, Sampling
 from dlmengine.serve.errors import ApiError
 
 MOST_WEIGHTS = 4_096
@@ -42,7 +42,6 @@ NEUTRAL: dict[str, list[Any]] = {
     "parallel_tool_calls": [False, True],
     "functions": [[]],
     "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "reasoning_effort": ["none"],
     "verbosity": ["medium"],
@@ -93,10 +92,11 @@ class Strict(BaseModel):
         for choice, offered in (("tool_choice", "tools"), ("function_call", "functions")):
             if given.get(choice) == "none":
                 given.pop(offered, None)
-        known = cls.model_fields.keys() | IGNORED
+        fields = [field.alias or name for name, field in cls.model_fields.items()]
+        known = {*fields, *IGNORED}
         for name in [name for name in given if name not in known]:
             if name not in NEUTRAL and not cls.ignores_unknown:
-                raise ApiError(400, str(unknown("field", name[:80], cls.model_fields)), name[:80])
+                raise ApiError(400, str(unknown("field", name[:80], fields)), name[:80])
             if name in NEUTRAL and not _is_neutral(name, given[name]):
                 neutral = " or ".join(map(json.dumps, NEUTRAL[name]))
                 message = f"This server lacks {name}. Leave it out, or send {neutral}."
@@ -147,6 +147,26 @@ class Rewrite(Steered):
     temperature: float = Field(TEMPERATURE, ge=0)
 
 
+class NamedSchema(BaseModel):
+    """Its name, description and `strict` are accepted. The schema is always enforced."""
+
+    content: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @property
+    def content(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            message = "response_format has a json_schema if, and only if, that is its type."
+            raise ApiError(400, message, "response_format")
+        if self.json_schema is not None:
+            return self.json_schema.content
+        return {"type": "object"} if self.type == "json_object" else None
+
+
 class Body(Steered, KeywordFields):
     schedule: Annotated[
         Weights | dict[Text, Weights],
@@ -158,6 +178,8 @@ class Body(Steered, KeywordFields):
         dict[Digits, Bias] | None, _one_of("{token id: a number from -100 to 100}")
     ] = None
     fast: bool = Field(False, description=FAST_HELP)
+    own_schema: dict[str, Any] | None = Field(None, alias="schema", description=SCHEMA_HELP)
+    response_format: ResponseFormat | None = None
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -167,7 +189,11 @@ class Body(Steered, KeywordFields):
             given["stop"] = [stop for stop in stops if stop]
         if given.get("ban") == "off":
             given["ban"] = None
-        return given
+        asked = self.own_schema, self.response_format and self.response_format.content
+        schemas = [schema for schema in asked if schema is not None]
+        if len(schemas) > 1:
+            raise ApiError(400, "schema and response_format are one setting: give one.", "schema")
+        return given | {"schema": schemas[0]} if schemas else given
 
 
 class StreamOptions(Strict):

@@ -16,9 +16,11 @@ from dlmengine.sampling import REVEAL_RULES
 from dlmengine.serve.incremental import IncrementalDecoder
 from dlmengine.serve.worker import Worker
 from dlmengine.steering.schedule import Schedule, Steer
+from dlmengine.tasks.patterns import CONFLICTS
 from dlmengine.tasks.requests import Prompt, Request
 from dlmengine.tasks.task import Options, Task, ends_in_space, make_task
 
+FORMS = ("regex", "schema")
 MOST_CHOICES = 128
 DEFAULT_CONTEXT = 4_096
 RESERVED_TOKENS = 512  # of each pass, for short texts, so that long ones cannot hold them up
@@ -129,6 +131,8 @@ class Service:
         defaults, given = dict(self.defaults), params.keywords
         if any(rule in given for rule in REVEAL_RULES):
             defaults = {name: v for name, v in defaults.items() if name not in REVEAL_RULES}
+        if any(form in given for form in FORMS):  # the launch's form and stops give way
+            defaults = {k: v for k, v in defaults.items() if k not in (*FORMS, *CONFLICTS)}
         variables = defaults.pop("chat_template_kwargs", None)
         keywords = {**fallbacks, **defaults, **given}
         if variables and keywords["chat"]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dlmengine.sampling import PROFANITY, Sampling
+from dlmengine.tasks.patterns import Pattern
 from dlmengine.tasks.text import Codec
 
 OBSCENITIES = (
@@ -51,9 +52,14 @@ class Guards:
     """
 
     def __init__(
-        self, ids: Sequence[int], sampling: Sampling, codec: Codec, space_at: int | None = None
+        self,
+        ids: Sequence[int],
+        sampling: Sampling,
+        codec: Codec,
+        space_at: int | None = None,
+        pattern: Pattern | None = None,
     ) -> None:
-        self.space_at = space_at
+        self.space_at, self.automaton = space_at, pattern and pattern.automaton
         self.codec, self.mask_id, self.n = codec, codec.spec.mask_id, sampling.no_repeat
         self.generated = np.array(ids) == self.mask_id
         self.ban = ban_pattern(sampling.ban) if sampling.ban and codec.tokenizer else None
@@ -74,6 +80,9 @@ class Guards:
         # Refused " Paris", a model's next choice is "Paris", glued to the word before it.
         if self._refused and (at, self._letters(token)) in self._refused:
             return False
+        # A token that no other can stand for is the pattern's own, like JSON's punctuation.
+        if self.automaton and self.automaton.sizes[self.automaton.classes[token]] == 1:
+            return True
         return not self._repeats(canvas, at)
 
     def _letters(self, token: int) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
-from dlmengine.sampling import Sampling
 from dlmengine.steering.schedule import Schedule, Steer
 from dlmengine.tasks.guards import is_repetitive
 
@@ -32,11 +31,13 @@ class Request:
     early_stop: bool | None = None
     ban: str | Sequence[str] | None = None  # added to the call's words; [] clears them
     no_repeat: int | None = None  # 0 is off
+    regex: str | None = None  # either takes the place of the call's
+    schema: Any = None
 
 
 def own_keywords(request: Request) -> dict[str, Any]:
     """The sampling keywords that a request sets for its row."""
-    names = (f.name for f in fields(Request) if f.kw_only and f.name in Sampling.model_fields)
+    names = (f.name for f in fields(Request) if f.kw_only)
     return {name: value for name in names if (value := getattr(request, name)) is not None}
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dlmengine.errors import InputError
 from dlmengine.limits import MAX_LENGTH, MAX_SEED, whole_number
 from dlmengine.samplers import POLICIES, Rules
+from dlmengine.samplers.constraint import Constraint
 from dlmengine.samplers.policy import Policy
 from dlmengine.samplers.random import fresh_seed, row_seed
 from dlmengine.sampling import Sampling
@@ -21,6 +22,7 @@ from dlmengine.steering.schedule import (
     resolve,
 )
 from dlmengine.tasks.guards import Guards
+from dlmengine.tasks.patterns import Pattern, check_length, pattern_for, under_pattern
 from dlmengine.tasks.requests import Request, own_keywords
 from dlmengine.tasks.text import NO_THINKING, Codec, Encoded
 
@@ -40,12 +42,18 @@ class Task:
     # Where the prompt's last space was taken off. The token there must bring it back.
     space_at: int | None = field(default=None, kw_only=True)
     cache_salt: str = field(default="", kw_only=True)  # rows share a prefix only if it is the same
+    pattern: Pattern | None = field(default=None, kw_only=True)
 
     def policy(self) -> Policy:
         kind = POLICIES[self.sampling.sampler]
         policy = kind(self.ids, self.seed, self.sampling, self.codec.spec, self.rules)
         if self.sampling.ban or self.sampling.no_repeat or self.space_at is not None:
-            policy.allow = Guards(self.ids, self.sampling, self.codec, self.space_at).allow
+            policy.allow = Guards(
+                self.ids, self.sampling, self.codec, self.space_at, self.pattern
+            ).allow
+        if self.pattern is not None:
+            end = len(self.ids) - len(self.codec.closing)
+            policy.constraint = Constraint(*self.pattern, self.given, end, self.codec.spec.mask_id)
         return policy
 
     @property
@@ -84,6 +92,12 @@ def make_task(options: Options, request: Request, index: int = 0) -> Task:
     if length and not chat and ends_in_space(prompt, codec):
         head = codec.encode(prompt[:-1], False, sampling.gaps).ids
         length, space_at = _length(options, request, head), len(head)
+    pattern = None
+    if sampling.regex is not None:
+        pattern = pattern_for(sampling.regex, codec, [] if chat else head, space_at is not None)
+        sampling = under_pattern(sampling, {*options.named, *own})
+        length = _length(options, request, head, pattern.shortest)
+        check_length(pattern, length, sampling)
     policy.check(head, length, sampling, codec.spec)
     ids = head + [codec.spec.mask_id] * length + codec.closing
     if codec.spec.mask_id not in ids:
@@ -93,7 +107,7 @@ def make_task(options: Options, request: Request, index: int = 0) -> Task:
         sampling = sampling.model_copy(update={"positions": "reply"})
     overhang = policy.overhang(ids, sampling, codec.spec, options.rules)
     common = prompt, chat, len(head), ids, seed, sampling, specs, codec, options.rules
-    return Task(*common, overhang=overhang, space_at=space_at)
+    return Task(*common, overhang=overhang, space_at=space_at, pattern=pattern)
 
 
 def ends_in_space(prompt: object, codec: Codec) -> bool:
@@ -158,7 +172,8 @@ def _encoded(options: Options, prompt: Any) -> Encoded:
     return options.codec.encode(prompt, chat, gaps, options.sampling.chat_template_kwargs or {})
 
 
-def _length(options: Options, request: Request, head: list[int]) -> int:
+def _length(options: Options, request: Request, head: list[int], needed: int = 0) -> int:
+    """The default grows by what a pattern needs."""
     limit, used = options.codec.spec.max_length, len(head) + len(options.codec.closing)
     if request.length is not None:
         length = whole_number("length", request.length, 0, MAX_LENGTH)
@@ -167,7 +182,7 @@ def _length(options: Options, request: Request, head: list[int]) -> int:
     elif options.codec.spec.mask_id in head:
         length = 0  # a prompt with gaps asks only for them
     else:
-        length = max(min(options.sampling.length, limit - used), 1)
+        length = max(min(options.sampling.length + needed, limit - used), 1)
     if used + length > limit:
         raise InputError(
             f"A prompt of {used} tokens and length {length} pass the model's limit of "

@@ -147,6 +147,33 @@ class Codec:
         whole = self.text(context + ids)
         return whole[len(commonprefix([self.text(context), whole])) :]  # noqa: RUF071
 
+    def drops_space_after(self, before: list[int]) -> bool:
+        """SentencePiece drops the first space of a text."""
+        return not self.continuation(before, self._ids_after(" a")).startswith(" ")
+
+    def token_bytes(self) -> list[bytes]:
+        """What each id adds to the middle of a text. A special or barred one adds nothing."""
+        decode, word = self.tokenizer.backend_tokenizer.decode, self.ids("a")
+        skipped, start = {*self.special_ids, *self.spec.barred_ids}, len(decode(word))
+        # Byte-level BPE spells a byte as that character if it is visible, and else from U+0100 on.
+        visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+        hidden = sorted({*range(256)} - {*visible})
+        spelt = {chr(b): b for b in visible} | {chr(256 + n): b for n, b in enumerate(hidden)}
+
+        def added(token: int) -> bytes:
+            if token in skipped or token >= self._known:
+                return b""
+            if token in self._bytes:
+                return bytes([self._bytes[token]])
+            text = decode([*word, token])[start:]
+            if "\ufffd" in text:  # it has part of a character
+                name = self.tokenizer.convert_ids_to_tokens(token)
+                if spelt.keys() >= set(name):
+                    return bytes(spelt[character] for character in name)
+            return text.encode()
+
+        return list(map(added, range(self.spec.vocabulary)))
+
     def special_tokens_in(self, text: str) -> dict[int, str]:
         return {token: name for token, name in self._special_tokens.items() if name in text}
 
