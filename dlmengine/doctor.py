@@ -11,6 +11,7 @@ from dlmengine.errors import BuildError
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.packed import FORMATS
 from dlmengine.layers.product import WIDTHS, check_product
+from dlmengine.layers.ragged import check_attention
 from dlmengine.layers.rotation import plain_rotate, rotate
 from dlmengine.loading.recipe import load_recipe
 from dlmengine.runtime.capture import Capturer
@@ -35,6 +36,8 @@ def checks() -> Iterator[tuple[str, Callable[[], None]]]:
     for number, kernel in enumerate(op.extension.product_kernels()):
         for name, bits in WIDTHS.items():
             yield f"product on cpu ({kernel}) in {name}", partial(check_product, CPU, bits, number)
+    for number, kernel in enumerate(op.extension.attention_kernels()):
+        yield f"attention on cpu ({kernel})", partial(check_attention, number)
     yield "norm and rotation on cpu", _check_rowwise
     for device in gpus() if op.extension.cuda_archs else []:
         for name, dtype in op.DTYPES.items():

@@ -76,6 +76,20 @@ def test_threads_change_no_bit(kernel, threads):
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("gate", ["relu", "linear", "native"])
+def test_tokens_end_to_end_get_the_bits_of_their_padded_rows(kernel, gate):
+    case = OpCase((6, 41, 37), gate=gate, masked=True, scaled=True)
+    case.row[:] = torch.tensor([0, 0, 0, -1, 1, 1])
+    case.step[:] = torch.tensor([2, 2, 1, 0, 1, 1])
+    is_real = torch.arange(41) < torch.tensor([1, 41, 3, 5, 34, 2])[:, None]
+    expected, lane = case.run()[is_real], is_real.nonzero()[:, 0]
+    case.row, case.step = case.row[lane], case.step[lane]
+    for name in ("x", "mask", "h", "scale"):
+        if (padded := getattr(case, name)) is not None:
+            setattr(case, name, padded[is_real][:, None])
+    assert torch.equal(case.run()[:, 0], expected) and not torch.equal(case.x[:, 0], expected)
+
+
 @each_dtype
 @pytest.mark.parametrize("gate", ["relu", "linear"])
 def test_unsteered_rows_and_masked_tokens_keep_their_bits(kernel, dtype, gate):

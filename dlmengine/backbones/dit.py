@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dlmengine.backbones.base import Backbone, Spec
 from dlmengine.backbones.config import ModelConfig, Section
 from dlmengine.backbones.weights import Weights
+from dlmengine.layers.mlp import silu
 from dlmengine.layers.passes import Context, Pass
 from dlmengine.layers.rotation import frequencies, rotation
 
@@ -143,7 +144,7 @@ class DiT(Backbone):
     def modulation(self, sigma: Tensor) -> Sequence[Tensor]:
         angles = sigma.float()[:, None, None] * self.time_rates
         features = torch.cat([angles.cos(), angles.sin()], -1).to(self.dtype)
-        condition = F.silu(self.time_down(F.silu(self.time_up(features))))
+        condition = silu(self.time_down(silu(self.time_up(features))))
         return self.adaptive(condition).float().split(self.spec.width, -1)
 
     def embed(self, run: Pass) -> tuple[Tensor, Context]:

@@ -4,7 +4,6 @@ from collections.abc import Container
 from typing import Literal, Self
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
@@ -21,6 +20,7 @@ from dlmengine.layers.mlp import Experts, Route
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.passes import Context, Pass
 from dlmengine.layers.rotation import frequencies, rotation
+from dlmengine.steering.op import ordered_linear
 
 Kind = Literal["sliding_attention", "full_attention"]
 EXPANDED_AT_ONCE = 2**24  # weights of a packed embedding table
@@ -184,7 +184,8 @@ class Mixture(nn.Module):
         )
 
     def route(self, x: Tensor) -> Route:
-        best = F.linear(self.plain_norm(x).flatten(0, -2).float(), self.router).topk(self.count)
+        scores = ordered_linear(self.plain_norm(x).flatten(0, -2).float(), self.router)
+        best = scores.topk(self.count)
         return Route(best.indices, best.values.softmax(1) * self.gains[best.indices])
 
 
@@ -311,8 +312,11 @@ class Gemma(Backbone):
     def feedback(self, logits: Tensor) -> Tensor:
         chances, table = logits.softmax(-1).to(self.dtype), self.embedding.table
         if isinstance(table, Tensor):
-            return (chances @ table).float() * self.gain
+            return ordered_linear(chances, table.T).float() * self.gain
         parts = list(table.split(EXPANDED_AT_ONCE))
         pairs = zip(chances.split([part.rows for part in parts], -1), parts, strict=True)
-        sums = [(some @ part.expand(self.dtype)).float() for some, part in pairs]
-        return torch.stack(sums).sum(0) * self.gain
+        first, *others = (
+            ordered_linear(some, part.expand(self.dtype).contiguous().T).float()
+            for some, part in pairs
+        )
+        return sum(others, first) * self.gain

@@ -3,14 +3,14 @@
 from typing import Literal, Self
 
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Spec
 from dlmengine.backbones.llama import Config, Layout, gated_mlp
 from dlmengine.backbones.weights import Weights
-from dlmengine.layers.mlp import Experts, Route
+from dlmengine.layers.mlp import Experts, Route, sigmoid
+from dlmengine.steering.op import ordered_linear
 
 
 class Llada2(Config):
@@ -86,7 +86,8 @@ class Mixture(nn.Module):
 
     def route(self, x: Tensor) -> Route:
         """The bias decides which experts are chosen, but not how much each counts."""
-        config, scores = self.config, F.linear(x.flatten(0, -2).float(), self.router).sigmoid()
+        config = self.config
+        scores = sigmoid(ordered_linear(x.flatten(0, -2).float(), self.router))
         biased = (scores + self.bias).unflatten(1, (config.n_group, -1))
         groups = biased.topk(2).values.sum(2)
         worst = groups.topk(config.n_group - config.topk_group, largest=False).indices

@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from dlmengine.layers.backends import attend
 from dlmengine.layers.passes import Context, Pass, Tokens, take
+from dlmengine.layers.ragged import Layout, ragged_attention
 from dlmengine.layers.rotation import rotate
+from dlmengine.steering.op import is_fusable
 
 # Under a mask of their own. All at once, a long prompt's mask would outgrow the model.
 QUERIES_AT_ONCE = 1024
@@ -48,7 +50,28 @@ class Attention(nn.Module):
             q = norms[0](q) if norms else q
             if context.rotation is not None:
                 q = rotate(q, queries.pick(context.rotation))
-        k, v = self._keys_and_values(k, v, context.run)
+        k, v, read = self._keys_and_values(k, v, context.run)
+        if all(map(is_fusable, (q, k, v))):
+            return self._ragged(q, k, v, read, queries)
+        k, v = (t.unflatten(0, x.shape[:2]) if read is None else take(t, read) for t in (k, v))
+        return self._padded(q, k, v, queries)
+
+    def _ragged(
+        self, q: Tensor, k: Tensor, v: Tensor, read: Tensor | None, queries: Tokens
+    ) -> Tensor:
+        places, first, (lanes, length) = None, None, q.shape[:2]
+        if queries.packing is not None:
+            places, (lanes, length) = queries.packing.places, queries.packing.sources.shape
+        if self.window is not None:
+            assert queries.anchor is not None
+            first = queries.anchor - (self.window - 1)
+        sees = None if queries.sees is None else queries.sees.flatten(1)
+        layout = Layout(lanes, length, places, read, sees, first, queries.reach)
+        mixed = ragged_attention(q.flatten(0, 1), k, v, layout, self.scale or self.size**-0.5)
+        return mixed.view(*q.shape[:2], -1)
+
+    def _padded(self, q: Tensor, k: Tensor, v: Tensor, queries: Tokens) -> Tensor:
+        """In plain torch, for GPUs, other dtypes and gradients. k and v are [B, keys, heads, D]."""
         if queries.reach is None:
             return queries.pack(
                 grouped_attention(queries.spread(q), k, v, queries.sees, self.scale)
@@ -81,15 +104,18 @@ class Attention(nn.Module):
             parts.append(attend(q[:, some].transpose(1, 2), k, v, sees, self.scale).transpose(1, 2))
         return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).flatten(2)
 
-    def _keys_and_values(self, k: Tensor, v: Tensor, run: Pass) -> tuple[Tensor, Tensor]:
-        """All that each lane attends to, given this pass's own."""
+    def _keys_and_values(
+        self, k: Tensor, v: Tensor, run: Pass
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Given this pass's own: all of them end to end, and where each lane's are, [B, keys]."""
+        k, v = k.flatten(0, 1), v.flatten(0, 1)
         if run.cached is None:
-            return run.shown.spread(k), run.shown.spread(v)
+            return k, v, None if run.shown.packing is None else run.shown.packing.sources
         cache, written, read = run.cached
         keys, values = cache.layers[self.layer]
-        keys.index_copy_(0, written.flatten(), k.flatten(0, 1))
-        values.index_copy_(0, written.flatten(), v.flatten(0, 1))
-        return take(keys, read), take(values, read)
+        keys.index_copy_(0, written.flatten(), k)
+        values.index_copy_(0, written.flatten(), v)
+        return keys, values, read
 
 
 def grouped_attention(

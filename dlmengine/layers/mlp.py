@@ -7,6 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dlmengine.steering.op import is_fusable
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """On a CPU, torch's own rounds a tensor's last few values differently from the others."""
+    return x.neg().exp_().add_(1).reciprocal_() if is_fusable(x) else x.sigmoid()
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x) if is_fusable(x) else F.silu(x)
+
 
 class GatedMLP(nn.Module):
     """With no `up`, `gate` is a gated `Linear`, which does the work of both."""
@@ -42,6 +53,7 @@ class Experts(nn.Module):
         order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=len(self.mlps))
         groups = x.flatten(0, -2).index_select(0, order // k).split(counts.tolist())
         grouped = torch.cat([mlp(g) for mlp, g in zip(self.mlps, groups, strict=True) if len(g)])
-        # Put back and summed in a fixed order: `index_add_` on a GPU adds in any.
+        # Put back and summed in a fixed order, which neither `index_add_` nor a product has.
         outputs = grouped.index_select(0, order.argsort()).view(tokens, k, -1)
-        return (route.weights[:, None] @ outputs.float()).to(x.dtype).view(x.shape)
+        first, *others = (outputs.float() * route.weights[..., None]).unbind(1)
+        return sum(others, first).to(x.dtype).view(x.shape)

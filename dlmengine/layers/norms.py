@@ -4,14 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dlmengine.steering.op import extension  # noqa: F401 (loading it registers the op)
+from dlmengine.steering.op import is_fusable
 
 _rms_norm = torch.ops.dlmengine.rms_norm.default
-
-
-def is_fusable(x: Tensor) -> bool:
-    """For the ops of csrc/rowwise, which have no backward pass."""
-    return x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
 
 
 class RMSNorm(nn.Module):

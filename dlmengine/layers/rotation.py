@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dlmengine.layers.norms import is_fusable
+from dlmengine.steering.op import is_fusable
 
 _rotate = torch.ops.dlmengine.rotate.default
 

@@ -87,11 +87,19 @@ class Slots:
     def edit(self, row: Tensor, step: Tensor, x: Tensor, layer: int, tokens: Tokens) -> None:
         """With its first two arguments given, the tap that steers."""
         assert self.resident is not None and self.alpha is not None
-        if (steered := self.resident.layers.get(layer)) is not None:
+        if (steered := self.resident.layers.get(layer)) is None:
+            return
+        mask, packing = tokens.steered, tokens.packing
+        if packing is None:
+            steered.edit(x, self.alpha, row, step, mask)
+        elif x.is_cpu:  # each token as a row of its own, which that kernel joins up again
+            lane = packing.places[0] // packing.sources.shape[1]
+            mask = None if mask is None else mask.take(packing.places.T)
+            steered.edit(x.transpose(0, 1), self.alpha, row.take(lane), step.take(lane), mask)
+        else:
             lanes = tokens.spread(x)
-            steered.edit(lanes, self.alpha, row, step, tokens.steered)
-            if lanes is not x:
-                x.copy_(tokens.pack(lanes))
+            steered.edit(lanes, self.alpha, row, step, mask)
+            x.copy_(tokens.pack(lanes))
 
     @torch.inference_mode()
     def reserve_alpha(self, rows: int, ticks: int) -> Tensor:

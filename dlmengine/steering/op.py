@@ -1,9 +1,10 @@
-"""The compiled op: loading it, and holding it to the reference on each device."""
+"""The compiled extension: loading it, and holding the op to the reference on each device."""
 
 import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dlmengine.errors import BuildError
@@ -27,6 +28,27 @@ steer_ = torch.ops.dlmengine.steer_.default
 @torch.library.register_fake("dlmengine::steer_")
 def _edits_in_place(*arguments: Any, **options: Any) -> None:
     return None
+
+
+_linear = torch.ops.dlmengine.linear.default
+
+
+@torch.library.register_fake("dlmengine::linear")
+def _product_shape(x: Tensor, w: Tensor, kernel: int = 0) -> Tensor:
+    return x.new_empty(*x.shape[:-1], len(w))
+
+
+def is_fusable(x: Tensor) -> bool:
+    """For the CPU's float32 kernels, which have no backward pass."""
+    return x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
+
+
+def ordered_linear(x: Tensor, weight: Tensor, kernel: int = 0) -> Tensor:
+    """`F.linear`, whose order of sums follows the batch and the threads. On a CPU in float32 this
+    one's does not. `weight` or its transpose is contiguous."""
+    if is_fusable(x) and is_fusable(weight):
+        return _linear(x.contiguous(), weight, kernel)
+    return F.linear(x, weight)
 
 
 def kernel_name(device: torch.device) -> str:

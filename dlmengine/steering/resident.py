@@ -1,7 +1,6 @@
 """A pack's weights on a device, and the call of the op that uses them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dlmengine.sae import SAE
@@ -31,10 +30,11 @@ class _TopK(Constants):
         assert sae.k is not None
         self.k = sae.k
         columns, ids = torch.tensor(list(ids_by_column.items())).T
-        self.hold(w_enc=sae.w_enc.cpu(), b_enc=sae.b_enc.cpu(), ids=ids, columns=columns)
+        w_enc = sae.w_enc.cpu().contiguous()
+        self.hold(w_enc=w_enc, b_enc=sae.b_enc.cpu(), ids=ids, columns=columns)
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
-        kept = keep_top(F.linear(x, self.w_enc.to(x.dtype), self.b_enc.to(x.dtype)), self.k)
+        kept = keep_top(_encode(x, self.w_enc, self.b_enc), self.k)
         return h.index_copy(-1, self.columns, kept[..., self.ids])
 
 
@@ -74,7 +74,7 @@ class SteeredLayer(Constants):
             x, scale = normalize(hidden.to(_at_least_float32(hidden)), self.normalization)
             if not self.clamp:
                 return None, scale
-            h = F.linear(x, self.w_enc.to(x.dtype), self.b_enc.to(x.dtype))
+            h = _encode(x, self.w_enc, self.b_enc)
             h = h * (h > self.threshold)
             for topk in self.topk:
                 h = topk(x, h)
@@ -101,6 +101,10 @@ class SteeredLayer(Constants):
             return steer_reference(
                 x, *table, *weights, self.clamp, mask, h, scale, _at_least_float32(x)
             )
+
+
+def _encode(x: Tensor, w_enc: Tensor, b_enc: Tensor) -> Tensor:
+    return op.ordered_linear(x, w_enc.to(x.dtype)).add_(b_enc.to(x.dtype))
 
 
 def _at_least_float32(x: Tensor) -> torch.dtype:

@@ -159,6 +159,15 @@ constexpr auto tiles_by_height(std::index_sequence<T...>) {
   }
 }
 
+inline Floats activate(Floats x, Activation activation) {
+  switch (activation) {
+    case Activation::kGelu: return x * normal_cdf(x);
+    case Activation::kGeluTanh: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case Activation::kSilu: return x * sigmoid(x);
+    default: return x;
+  }
+}
+
 // Whole panels take the first branch, whose size the compiler knows.
 template <int N>
 inline void copy_some(const float* from, int64_t count, float* to) {

@@ -14,7 +14,7 @@ namespace {
 namespace portable {
 constexpr int kLanes = 4, kTokens = 4, kFloatTokens = 6;
 using Code = float;
-#include "vectors.h"
+#include "../../vectors.h"
 
 template <int Bits>
 struct Dot {
@@ -44,7 +44,7 @@ struct Dot {
 namespace neon {
 constexpr int kLanes = 4, kTokens = 6, kFloatTokens = 12;
 using Code = int8_t;
-#include "vectors.h"
+#include "../../vectors.h"
 
 // sdot takes both sides as signed.
 template <int Bits>
@@ -69,7 +69,7 @@ BEGIN_TARGET("avx2,fma")
 namespace avx2 {
 constexpr int kLanes = 8, kTokens = 4, kFloatTokens = 6;
 using Code = int8_t;
-#include "vectors.h"
+#include "../../vectors.h"
 
 inline __m256i add_pairs(__m256i halves) { return _mm256_madd_epi16(halves, _mm256_set1_epi16(1)); }
 
@@ -120,7 +120,7 @@ BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,fma")
 namespace vnni {
 constexpr int kLanes = 16, kTokens = 6, kFloatTokens = 12;
 using Code = int8_t;
-#include "vectors.h"
+#include "../../vectors.h"
 
 template <int Bits>
 struct Dot {

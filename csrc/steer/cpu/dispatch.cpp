@@ -92,12 +92,13 @@ void use_cpu_kernel(const std::string& name) {
 
 void run_cpu(const Edit& e) {
   const auto run = supported[active].run;
-  const int64_t groups = e.batch * ((e.length + kGroup - 1) / kGroup);
+  const int64_t tokens = e.batch * e.length, groups = (tokens + kGroup - 1) / kGroup;
   // Waking a thread costs a few microseconds: about this many multiply-adds.
   constexpr int64_t kWorthAThread = 1 << 18;
   const int64_t grain = 1 + kWorthAThread / (kGroup * e.width * e.features);
-  torch::stable::parallel_for(0, groups, grain,
-                              [&](int64_t begin, int64_t end) { run(e, begin, end); });
+  torch::stable::parallel_for(0, groups, grain, [&](int64_t begin, int64_t end) {
+    run(e, begin * kGroup, std::min(end * kGroup, tokens));
+  });
 }
 
 }  // namespace dlmengine

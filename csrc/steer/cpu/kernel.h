@@ -163,18 +163,15 @@ class Worker {
     std::fill_n(zeros, 3 * pitch, 0.f);
   }
 
-  void edit(int64_t b, int64_t begin, int64_t end) {
-    if (!plan(b)) return;
-    int64_t tokens[kTile];
-    int count = 0;
-    for (int64_t t = begin; t < end; ++t) {
-      if (!e.mask.data || e.mask.data[b * e.mask.stride[0] + t * e.mask.stride[1]]) {
-        tokens[count++] = t;
-      }
-      if (count == kTile || (count > 0 && t == end - 1)) {
-        edit_tile(b, tokens, count);
-        count = 0;
-      }
+  // Neighbouring rows with one place in the table are edited as one. So lanes that lie end to end
+  // need no padding: each token comes as a row of its own.
+  void edit(int64_t begin, int64_t end) {
+    while (begin < end) {
+      const int64_t b = begin / e.length;
+      int64_t next = b + 1;
+      while (next * e.length < end && place(next) == place(b)) ++next;
+      if (plan(b)) edit_alike(begin, std::min(next * e.length, end));
+      begin = next * e.length;
     }
   }
 
@@ -186,9 +183,22 @@ class Worker {
     float h[kTile];
   };
 
+  struct Token {
+    int64_t b, t;
+
+    template <typename U, int N>
+    int64_t in(const View<U, N>& view) const {
+      return b * view.stride[0] + t * view.stride[1];
+    }
+  };
+
+  std::pair<int64_t, int64_t> place(int64_t b) const {
+    return {e.row.data[b * e.row.stride[0]], e.step.data[b * e.step.stride[0]]};
+  }
+
   // Sorts row b's features by sign, and sums those that the clamp cannot reach into `fold`.
   bool plan(int64_t b) {
-    const int64_t row = e.row.data[b * e.row.stride[0]], step = e.step.data[b * e.step.stride[0]];
+    const auto [row, step] = place(b);
     if (row < 0 || row >= e.table_rows || step < 0 || step >= e.table_steps) return false;
     const float* alpha = e.alpha.data + row * e.alpha.stride[0] + step * e.alpha.stride[1];
     int64_t raised_count = 0;
@@ -212,35 +222,45 @@ class Worker {
     return true;
   }
 
-  T* state(int64_t b, int64_t t) const {
-    return static_cast<T*>(e.x.data) + b * e.x.stride[0] + t * e.x.stride[1];
+  T* state(Token token) const { return static_cast<T*>(e.x.data) + token.in(e.x); }
+
+  void edit_alike(int64_t begin, int64_t end) {
+    Token tokens[kTile];
+    int count = 0;
+    for (int64_t n = begin; n < end; ++n) {
+      const Token token{n / e.length, n % e.length};
+      if (!e.mask.data || e.mask.data[token.in(e.mask)]) tokens[count++] = token;
+      if (count == kTile || (count > 0 && n == end - 1)) {
+        edit_tile(tokens, count);
+        count = 0;
+      }
+    }
   }
 
-  void edit_tile(int64_t b, const int64_t* tokens, int count) {
+  void edit_tile(const Token* tokens, int count) {
     float* x[kTile];
     float scale[kTile] = {};
     std::fill_n(x, kTile, spare);  // fills out the last group
     for (int t = 0; t < count; ++t) {
-      x[t] = staged ? stage + t * pitch : reinterpret_cast<float*>(state(b, tokens[t]));
-      if (staged) widen(state(b, tokens[t]), e.x.stride[2], x[t], e.width);
-      scale[t] = 1;
-      if (e.scale.data) scale[t] = e.scale.data[b * e.scale.stride[0] + tokens[t] * e.scale.stride[1]];
+      x[t] = staged ? stage + t * pitch : reinterpret_cast<float*>(state(tokens[t]));
+      if (staged) widen(state(tokens[t]), e.x.stride[2], x[t], e.width);
+      scale[t] = e.scale.data ? e.scale.data[tokens[t].in(e.scale)] : 1;
     }
     if (e.h.data) {
-      read_activations(b, tokens, count);
+      read_activations(tokens, count);
     } else {
       encode(x, count);
     }
     decode(x, scale, count);
     for (int t = 0; staged && t < count; ++t) {
-      narrow(x[t], state(b, tokens[t]), e.x.stride[2], e.width);
+      narrow(x[t], state(tokens[t]), e.x.stride[2], e.width);
     }
   }
 
-  void read_activations(int64_t b, const int64_t* tokens, int count) {
+  void read_activations(const Token* tokens, int count) {
     for (int64_t j = 0; j < lowered_count; ++j) {
-      const float* h = e.h.data + b * e.h.stride[0] + lowered[j].feature * e.h.stride[2];
-      for (int t = 0; t < count; ++t) lowered[j].h[t] = h[tokens[t] * e.h.stride[1]];
+      const float* h = e.h.data + lowered[j].feature * e.h.stride[2];
+      for (int t = 0; t < count; ++t) lowered[j].h[t] = h[tokens[t].in(e.h)];
     }
   }
 
@@ -298,21 +318,11 @@ class Worker {
   int64_t lowered_count = 0;
 };
 
-// Edits the groups [begin, end), counted row by row.
-template <typename T>
-void run_groups(const Edit& e, int64_t begin, int64_t end) {
-  Worker<T> worker(e);
-  const int64_t per_row = (e.length + kGroup - 1) / kGroup;
-  for (int64_t b = begin / per_row; b * per_row < end; ++b) {
-    worker.edit(b, std::max<int64_t>(begin - b * per_row, 0) * kGroup,
-                std::min((end - b * per_row) * kGroup, e.length));
-  }
-}
-
+// Edits the tokens [begin, end), counted row by row.
 void run(const Edit& e, int64_t begin, int64_t end) {
   switch (e.dtype) {
-    case Dtype::kFloat32: return run_groups<float>(e, begin, end);
-    case Dtype::kBFloat16: return run_groups<torch::headeronly::BFloat16>(e, begin, end);
-    case Dtype::kFloat16: return run_groups<torch::headeronly::Half>(e, begin, end);
+    case Dtype::kFloat32: return Worker<float>(e).edit(begin, end);
+    case Dtype::kBFloat16: return Worker<torch::headeronly::BFloat16>(e).edit(begin, end);
+    case Dtype::kFloat16: return Worker<torch::headeronly::Half>(e).edit(begin, end);
   }
 }

@@ -1,4 +1,4 @@
-// Vectors of kLanes, and the activations on them. Included once for each instruction set.
+// Vectors of kLanes, and functions on them. Included once for each instruction set.
 
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
@@ -44,13 +44,4 @@ inline Floats normal_cdf(Floats x) {
   }
   const Floats tail = 0.39894228f * decay(0.5f * x * x) * series;
   return x < 0 ? tail : 1 - tail;
-}
-
-inline Floats activate(Floats x, Activation activation) {
-  switch (activation) {
-    case Activation::kGelu: return x * normal_cdf(x);
-    case Activation::kGeluTanh: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-    case Activation::kSilu: return x * sigmoid(x);
-    default: return x;
-  }
 }
