@@ -250,11 +250,17 @@ class Engine:
         temperature: float = TEMPERATURE,
         pack: PathLike | Pack | None = None,
         batch_size: int | None = None,
+        verify: float | None = None,
+        tries: int | None = None,
+        judge: Judges = None,
     ) -> list[Rewritten]:
-        """Move each text toward `steer` by changing at most `share` of its words, or one."""
+        """Move each text toward `steer` by changing at most `share` of its words, or one.
+
+        `verify`, `tries` and `judge` are as in `generate`.
+        """
         options = rewrite_options(self, steer, seed, pack, {"temperature": temperature})
-        rewriter = Rewriter(self, share)
-        verifier = Verifier(self, options, VerifyOptions(), rewriter.task, RewriteRow)
+        rewriter, checks = Rewriter(self, share), VerifyOptions(verify, tries, judge)
+        verifier = Verifier(self, options, checks, rewriter.task, RewriteRow)
         return _samples(verifier, texts, batch_size)
 
     def trace(

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from known_stances import known_stances
 from serve_support import in_thread
 from support import CHAT_TEMPLATE, add_tokenizer, copy_checkpoint, random_pack
 
@@ -103,17 +104,21 @@ def test_a_suffix_makes_a_gap(server, engine):
 
 
 def test_rewrite_gives_what_the_engine_gives(server, engine):
-    texts, options = ["a b c d e f", "x y, z", "?"], {"share": 0.5, "seed": 4, "temperature": 1.0}
-    samples = engine.rewrite(texts, {"negative": 9}, **options)
-    reply = server.call("/v1/rewrite", {"input": texts, "model": "tiny:negative=9", **options})
+    texts, options = (
+        ["the bad cat is slow", "it is rude. " * 12, "?"],
+        {"share": 0.5, "seed": 4, "temperature": 1.0},
+    )
+    with known_stances():
+        samples = engine.rewrite(texts, {"negative": 9}, **options)
+        reply = server.call("/v1/rewrite", {"input": texts, "model": "tiny:negative=9", **options})
     assert any(sample.edits for sample in samples)
-    assert [(c["text"], c["edits"]) for c in reply.json["choices"]] == [
-        (sample.text, sample.edits) for sample in samples
+    assert [(c["text"], c["edits"], c["turned"]) for c in reply.json["choices"]] == [
+        (sample.text, sample.edits, sample.turned) for sample in samples
     ]
     for body, words in (
         ({"input": "a b"}, "needs steer"),
         ({"input": [], "steer": "sports"}, "input is []"),
-        ({"input": "a " * 55, "steer": "sports"}, "context is 100"),
+        ({"input": "a " * 10_001, "steer": "sports"}, "20,000 characters at most"),
         ({"input": "a b", "steer": "sports", "stream": True}, "Unknown field 'stream'"),
     ):
         reply = server.call("/v1/rewrite", body)

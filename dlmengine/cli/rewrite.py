@@ -24,11 +24,19 @@ def rewrite(
         Option(metavar="POLE[=STRENGTH]", help="Repeat for several. A row's own steer wins."),
     ] = None,
     packs: options.Packs = None,
-    share: Annotated[float, Option(help="The most that may change, of a text's words.")] = 0.3,
+    share: Annotated[
+        float | None, Option(help="The most that may change, of a text's words. Default: 0.5.")
+    ] = None,
     temperature: Annotated[
         float | None, Option(help="0 takes the best-scored words. Default: 0.3.")
     ] = None,
     seed: Annotated[int | None, Option(help="Default: a fresh one.")] = None,
+    verify: Annotated[
+        float | None,
+        Option(metavar="X", help="Retry a text until its poles' judges give X. 0 only scores."),
+    ] = None,
+    tries: Annotated[int | None, Option(help="The most for a text. Default: 4.")] = None,
+    judge: options.Judges = None,
     source: jobs.Source = None,
     encoding: options.Encoding = "utf-8",
     output: jobs.Output = None,
@@ -38,7 +46,7 @@ def rewrite(
     *,
     loading: dict[str, Any],
 ) -> None:
-    """Change a few words of each text, so that it leans toward a pole.
+    """Edit a few phrases of each text, so that it leans toward a pole.
 
     A table given as --input needs a column named text.
     """
@@ -55,11 +63,21 @@ def rewrite(
     from dlmengine.engine import Engine
     from dlmengine.jobs import Inputs, Job
     from dlmengine.jobs.settings import Settings
-    from dlmengine.rewriting.rewrite import TEMPERATURE, Rewriter, checked_share, rewrite_options
+    from dlmengine.judges.poles import parse_judges
+    from dlmengine.rewriting.rewrite import (
+        SHARE,
+        TEMPERATURE,
+        Rewriter,
+        checked_share,
+        rewrite_options,
+    )
     from dlmengine.steering.schedule import resolve
     from dlmengine.steering.spelling import parse_steer
+    from dlmengine.verify import VerifyOptions
 
-    checked_share(share)
+    if share is not None:
+        checked_share(share)
+    checks = VerifyOptions(verify, tries, parse_judges(judge or []))
     strengths, chosen = parse_steer(steer or []), options.load_packs(packs)
     if chosen is not None:
         resolve(chosen, strengths, "uniform")
@@ -74,7 +92,8 @@ def rewrite(
             shared,
             inputs,
             batch_size=batch_size,
-            rewriter=Rewriter(engine, share),
+            checks=checks,
+            rewriter=Rewriter(engine, share or (stored and stored.rewrite) or SHARE),
             stored=stored,
         )
 
@@ -83,19 +102,24 @@ def rewrite(
 
 def _print_changes(row: dict[str, Any], total: int) -> None:
     """A terminal gets the changes in colour. A pipe gets the new text, and stderr the changes."""
-    from dlmengine.rewriting.rewrite import pieces
+    from dlmengine.rewriting.words import pieces
 
     label = f"[{row['index']}] " if total > 1 else ""
     if "error" in row:
         if label:
             logger.warning("%s%s", label, row["error"])
-    elif sys.stdout.isatty() and row["edits"]:
+        return
+    notes = [f"{pole} {score:.2f}" for pole, score in (row["scores"] or {}).items()]
+    notes += ["not verified"] * (row["verified"] is False) + ["not turned"] * (not row["turned"])
+    if sys.stdout.isatty() and row["edits"]:
         line = Text(label)
         for kept, old, new in pieces(row["prompt"], row["edits"]):
-            line.append(printable(kept)).append(old and f"[{old} → ", "red")
-            line.append(new and f"{new}]", "bold green")
+            line.append(printable(kept)).append(old and f"[{printable(old)} → ", "red")
+            line.append(old and f"{new}]", "bold green")
         Console().print(line, soft_wrap=True)
     else:
         say(label + row["text"])
-        changes = ", ".join(f"{edit['old']} → {edit['new']}" for edit in row["edits"])
-        logger.info("%s%s", label, changes or "No word was changed.")
+        changes = [f"{e['old'].strip()} → {e['new'] or '(nothing)'}" for e in row["edits"]]
+        notes = [*(changes or ["no word was changed"]), *notes]
+    if notes:
+        logger.info("%s%s", label, ", ".join(notes))

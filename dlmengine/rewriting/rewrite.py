@@ -1,36 +1,28 @@
-"""Changing a few of a text's words, so that it leans toward a pole. Each text is one row."""
+"""Editing a text, so that it leans toward a pole. Each text is one row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, TypedDict
-
-import numpy as np
+from typing import Any
 
 from dlmengine.errors import InputError
 from dlmengine.io.files import PathLike
-from dlmengine.rewriting.gauge import Gauge
-from dlmengine.rewriting.policy import Editing
-from dlmengine.rewriting.words import Lexicon, Word, split
-from dlmengine.runtime import Row
+from dlmengine.rewriting.reader import SCHEDULE, Reader, Vocabulary
+from dlmengine.rewriting.search import Search
+from dlmengine.rewriting.words import Clause, Edit, clauses, edited
 from dlmengine.runtime.protocol import EngineProtocol
+from dlmengine.runtime.queries import QueryRow
 from dlmengine.sampling import Sampling
 from dlmengine.steering import Pack
-from dlmengine.steering.schedule import Steer
+from dlmengine.steering.schedule import Steer, recommended_for
 from dlmengine.tasks.guards import is_repetitive
 from dlmengine.tasks.requests import Request, Sample, own_keywords
 from dlmengine.tasks.task import Options, Task, seed_for, steering_for
 
-SHARE, TEMPERATURE = 0.3, 0.3
-# The strength's share at each value of the policy's clock. More would also shift the subject.
-BOTH_WAYS = np.array([[0.25], [-0.25]])
-
-
-class Edit(TypedDict):
-    start: int  # in the original's characters
-    end: int
-    old: str
-    new: str
+SHARE, TEMPERATURE = 0.5, 0.3
+PASS_TOKENS = 256  # the most that one text has in a pass
+PASSES_A_CLAUSE = 20  # for forecasts
+MOST_PUSH = 2.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +30,7 @@ class Rewritten(Sample):
     """`prompt` is the original. `tokens` and `completion` are the new words alone."""
 
     edits: list[Edit] = field(default_factory=list)
+    turned: bool = False  # whether the model reads the result as on the pole's side
 
     @property
     def repetitive(self) -> bool:
@@ -46,87 +39,72 @@ class Rewritten(Sample):
 
 @dataclass(frozen=True)
 class RewriteTask(Task):
-    words: list[Word]
-    most_gaps: int
-    lexicon: Lexicon
-    pack: Pack
+    clauses: list[Clause]
+    budget: int  # in words
+    push: float  # the strength over the recommended one
+    reader: Reader
 
-    def policy(self) -> Editing:
-        common = self.ids, self.seed, self.sampling, self.codec.spec, self.rules
-        gauge = Gauge(self.lexicon.model, self.pack, self.specs)
-        return Editing(self.words, self.most_gaps, self.lexicon, gauge, *common)
+    @property
+    def size(self) -> int:
+        return self.reader.size
 
 
 class Rewriter:
-    def __init__(self, engine: EngineProtocol, share: float = SHARE) -> None:
+    def __init__(
+        self, engine: EngineProtocol, share: float = SHARE, most_tokens: int = PASS_TOKENS
+    ) -> None:
         self.codec, self.share = engine.codec, checked_share(share)
-        self.lexicon = Lexicon(engine.codec, engine.model)
+        self.reader = Reader(Vocabulary(engine.codec, engine.model), min(most_tokens, PASS_TOKENS))
 
     def task(self, options: Options, request: Request, index: int) -> RewriteTask:
-        text, limit = request.prompt, self.codec.spec.max_length
+        text = request.prompt
         if not isinstance(text, str):
             raise InputError(f"rewrite takes text, not {text!r:.80}.")
         others = {"schedule": request.schedule, "length": request.length} | own_keywords(request)
         _refuse_keywords({name: value for name, value in others.items() if value is not None})
         ids = self.codec.encode(text, chat=False, gaps=False).ids + self.codec.closing
-        words: list[Word] = []
-        if len(ids) <= limit:
-            ids, words = split(self.codec, text)
-        if len(ids) > limit:
-            raise InputError(
-                f"A text of {len(ids):,} tokens passes the model's limit of {limit:,}. "
-                "Rewrite it a paragraph at a time."
-            )
-        specs = steering_for(options, request)
+        specs, push = steering_for(options, request), 0.0
         if not specs:
             raise InputError("rewrite needs steer: the pole to move the text toward.")
-        sampling = options.sampling.updated(own_keywords(request))
         assert options.pack is not None
         for spec in specs:
             if list(options.pack.attributes.values())[spec.attribute].holds:
                 raise InputError(
                     f"rewrite steers both ways, and {spec.pole!r} only holds features."
                 )
-        specs = [spec._replace(alpha=spec.alpha * BOTH_WAYS) for spec in specs]
-        most_gaps = max(int(round(self.share * len(text.split()), 6)), 1)
-        ids = ids if words else [*self.codec.opening, self.codec.spec.mask_id, *self.codec.closing]
+            push = max(push, abs(spec.strength) / recommended_for(options.pack, spec.pole))
+        specs = [spec._replace(alpha=spec.alpha * SCHEDULE) for spec in specs]
+        sampling = options.sampling.updated(own_keywords(request))
         seed = seed_for(options, request, index)
+        budget = max(int(round(self.share * len(text.split()), 6)), 1)
         common = text, False, len(ids), ids, seed, sampling, specs, self.codec, options.rules
-        return RewriteTask(*common, words, most_gaps, self.lexicon, options.pack)
+        return RewriteTask(*common, clauses(text), budget, min(push, MOST_PUSH), self.reader)
 
 
-class RewriteRow(Row):
-    policy: Editing
+class RewriteRow(QueryRow):
+    def __init__(self, task: RewriteTask, key: Any = None) -> None:
+        reader = Reader(task.reader.vocabulary, task.size)  # its leans are this row's own
+        rest = task.budget, task.push, task.sampling.temperature, task.seed
+        self.search = Search(task.prompt, task.clauses, reader, *rest)
+        self.expected_passes = PASSES_A_CLAUSE * len(task.clauses)
+        super().__init__(task, key, self.search.run())
 
     def sample(self) -> Rewritten:
-        task, lexicon = self.task, self.policy.lexicon
-        changes = sorted(self.policy.changes.items(), key=lambda change: change[0].start)
-        edits = [
-            Edit(
-                start=w.start, end=w.start + len(w.text), old=w.text, new=lexicon.in_place_of(w, t)
-            )
-            for w, t in changes
-        ]
+        task, edits = self.task, self.search.edits
+        is_whole = self.is_done and self.error is None
+        new = " ".join(edit["new"] for edit in edits if edit["new"])
         return Rewritten(
             task.prompt,
-            "".join(kept + new for kept, _, new in pieces(task.prompt, edits)),
-            [token for _, token in changes],
+            edited(task.prompt, edits),
+            self.codec.plain_ids(new),
             task.steer,
             task.seed,
-            " ".join(edit["new"] for edit in edits),
-            "stop" if self.is_done and self.error is None else None,
+            new,
+            "stop" if is_whole else None,
             self.passes,
             edits=edits,
+            turned=is_whole and self.search.is_turned,
         )
-
-
-def pieces(original: str, edits: Sequence[Edit]) -> list[tuple[str, str, str]]:
-    """The text that stays before each edit, its old word and its new. The last has no edit."""
-    found, done = [], 0
-    for edit in edits:
-        found.append((original[done : edit["start"]], edit["old"], edit["new"]))
-        done = edit["end"]
-    return [*found, (original[done:], "", "")]
 
 
 def checked_share(share: object) -> float:
@@ -152,7 +130,7 @@ def rewrite_options(
     if engine.codec.tokenizer is None:
         raise InputError("rewrite reads text, and this checkpoint has no tokenizer.")
     _refuse_keywords(keywords or {})
-    plain = Sampling(sampler="confidence", length=0, temperature=TEMPERATURE)
+    plain = Sampling(sampler="confidence", length=0, steps=len(SCHEDULE), temperature=TEMPERATURE)
     options = engine.options(steer, "uniform", seed, pack)
     steering_for(options)  # refuses an unknown pole
     return options._replace(sampling=plain.updated(keywords or {}))
@@ -160,4 +138,4 @@ def rewrite_options(
 
 def _refuse_keywords(given: Mapping[str, Any]) -> None:
     if others := given.keys() - {"temperature"}:
-        raise InputError(f"rewrite changes single words in place, so it takes no {min(others)}.")
+        raise InputError(f"rewrite edits a text in place, so it takes no {min(others)}.")

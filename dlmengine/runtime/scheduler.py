@@ -15,6 +15,7 @@ from dlmengine.layers.passes import Tap
 from dlmengine.runtime.assembly import lanes_of, lay_out, make_pass, shape_of
 from dlmengine.runtime.graphs import Graphs
 from dlmengine.runtime.lanes import Lane
+from dlmengine.runtime.queries import QueryRow
 from dlmengine.runtime.rows import Row
 from dlmengine.runtime.slots import Slot, Slots
 from dlmengine.samplers import SampledTokens
@@ -112,7 +113,7 @@ class Scheduler:
         """Run one pass, and return the rows that were in it. Those that are done have left."""
         while rows := self.admit():
             try:
-                drawn = self._draw(rows)
+                drawn = self._pass(rows)
             except Exception as failure:
                 if len(rows) > 1 and _is_out_of_memory(failure):
                     self.budget, self._good_passes = sum(row.size for row in rows) // 2, 0
@@ -122,7 +123,7 @@ class Scheduler:
             # Outside the handler, whose traceback holds the failed pass's tensors.
             for place, row in enumerate(rows):
                 try:
-                    self._advance(row, self._draw([row])[0] if drawn is None else drawn[place])
+                    self._advance(row, self._pass([row])[0] if drawn is None else drawn[place])
                 except Exception as failure:
                     self.fail(row, failure)
             self._regain_budget()
@@ -160,7 +161,8 @@ class Scheduler:
                         self._start(row)
         kinds: dict[Hashable, list[Row]] = {}
         for row in batch.rows:
-            kinds.setdefault(row.policy.kind(row.move), []).append(row)
+            kind = QueryRow if isinstance(row, QueryRow) else row.policy.kind(row.move)
+            kinds.setdefault(kind, []).append(row)
         return [row for alike in kinds.values() for row in alike]
 
     def _start(self, row: Row) -> None:
@@ -188,8 +190,21 @@ class Scheduler:
         assert run.wanted is not None
         return run.wanted.pick(self.model(run._replace(wanted=None))).flatten(0, 1)
 
+    def _pass(self, rows: Sequence[Row]) -> list[SampledTokens | Tensor | None]:
+        """It changes no row, so it can be run again after a failure."""
+        asking = [row for row in rows if isinstance(row, QueryRow)]
+        writing = [row for row in rows if not isinstance(row, QueryRow)]
+        found: dict[Row, SampledTokens | Tensor | None] = {}
+        if asking:  # apart, or their many short lanes would be padded to the longest canvas
+            lanes = [lane for row in asking for lane in row.query_lanes(self.running[row])]
+            counts = [sum(len(query.at) for query in row.queries) for row in asking]
+            features = self._forward(lanes, uses_cache=False).clone()  # a graph reuses its output
+            found.update(zip(asking, features.split(counts), strict=True))
+        if writing:
+            found.update(zip(writing, self._draw(writing), strict=True))
+        return [found[row] for row in rows]
+
     def _draw(self, rows: Sequence[Row]) -> list[SampledTokens | None]:
-        """One pass. It changes no row, so it can be run again after a failure."""
         compare = self.taps.compare
         compared = [row for row in rows if row.is_steered_now] if compare else []
         # The unsteered pass comes first, so that a cache keeps the steered one's keys.
@@ -201,13 +216,17 @@ class Scheduler:
                     compare(row, own, plain[row])
         return sample_tokens(self.model, [(row.policy, row.move) for row in rows], features)
 
-    def _advance(self, row: Row, sampled: SampledTokens | None) -> None:
-        if sampled is None:
+    def _advance(self, row: Row, result: SampledTokens | Tensor | None) -> None:
+        if isinstance(result, SampledTokens):
+            row.advance(result)
+        elif result is not None and (logits := self.model.head(result).float()).sum().isfinite():
+            assert isinstance(row, QueryRow)
+            row.answer(logits)
+        else:
             dtype = str(self.model.dtype).removeprefix("torch.")
             cure = "Lower the steering strength" if row.task.specs else "Check the model's weights"
             wider = ", or use bfloat16 or float32" if dtype == "float16" else ""
             raise NumericError(f"The states or logits are not finite in {dtype}. {cure}{wider}.")
-        row.advance(sampled)
         if row.is_done:
             self.abort(row)
 

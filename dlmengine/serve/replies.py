@@ -90,7 +90,7 @@ class RewriteReply(CompletionReply):
         for choice, decoder in zip(whole["choices"], self.decoders, strict=True):
             sample = decoder.progress.sample
             assert isinstance(sample, Rewritten)
-            choice.update(text=sample.text, edits=sample.edits)
+            choice.update(text=sample.text, edits=sample.edits, turned=sample.turned)
         return whole
 
 

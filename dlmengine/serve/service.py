@@ -22,6 +22,7 @@ from dlmengine.tasks.task import Options, Task, ends_in_space, make_task
 
 FORMS = ("regex", "schema")
 MOST_CHOICES = 128
+MOST_REWRITTEN = 20_000  # characters of a text, which holds a slot until it is done
 DEFAULT_CONTEXT = 4_096
 RESERVED_TOKENS = 512  # of each pass, for short texts, so that long ones cannot hold them up
 
@@ -120,9 +121,13 @@ class Service:
 
     def rewrites(self, texts: Sequence[str], params: Params, share: float) -> list[Row]:
         options = rewrite_options(self.engine, params.steer, params.seed, None, params.keywords)
-        rewriter = Rewriter(self.engine, share)
-        tasks = [rewriter.task(options, Request(text), i) for i, text in enumerate(texts)]
-        return [self._row(task, RewriteRow) for task in tasks]
+        if (longest := max(map(len, texts))) > MOST_REWRITTEN:
+            raise InputError(
+                f"This server rewrites {MOST_REWRITTEN:,} characters at most, not {longest:,}. "
+                "Send the text in parts."
+            )
+        rewriter = Rewriter(self.engine, share, self.worker.limits.tokens)
+        return [RewriteRow(rewriter.task(options, Request(t), i)) for i, t in enumerate(texts)]
 
     def as_text(self, prompt: str | list[int]) -> str:
         return prompt if isinstance(prompt, str) else self.engine.codec.text(prompt)
@@ -148,7 +153,7 @@ class Service:
         if steps > (most := max(self.context, self.sampling.steps or 0)):
             raise InputError(f"A text may take {most} steps at most on this server, not {steps}.")
 
-    def _row(self, task: Task, kind: type[Row] = Row) -> Row:
+    def _row(self, task: Task) -> Row:
         if len(task.ids) > self.context:
             raise InputError(
                 f"The prompt and its new text have {len(task.ids)} tokens, and this server's "
@@ -159,7 +164,7 @@ class Service:
                 f"With its guidance and whole blocks this text has {task.size} tokens, and this "
                 f"server runs {self.worker.limits.tokens} at once."
             )
-        row = kind(task)
+        row = Row(task)
         self._check_steps(row.policy.ticks)  # some samplers take `steps` for each block
         return row
 
