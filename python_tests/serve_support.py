@@ -85,9 +85,9 @@ def wait_until(condition):
 
 
 @contextmanager
-def in_thread(engine, access=None, name=None, batch_size=8, queue=56, **options):
+def in_thread(engine, access=None, name=None, batch_size=8, queue=56, port=0, **options):
     """A server in this process, so that a test can reach into `client.service`."""
-    with Service(engine, batch_size, queue, **options) as service, bound(HOST, 0) as listener:
+    with Service(engine, batch_size, queue, **options) as service, bound(HOST, port) as listener:
         server = Server(service, access or Access(), name)
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
