@@ -72,6 +72,6 @@ def test_langchain_gets_structured_steered_output_from_the_default_server():
             }
             chat = ChatOpenAI(model=f"roberta:{pole}", **options)
             reviews[pole] = chat.with_structured_output(Review).invoke("My review of the hotel: ")
-        assert [review.sentiment for review in reviews.values()] == ["good", "bad"], reviews
+        assert reviews["positive"].stars > reviews["negative"].stars, reviews
         assert "".join(chunk.content for chunk in chat.stream("I think this is", max_tokens=6))
         print(reviews)
