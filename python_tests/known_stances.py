@@ -27,4 +27,4 @@ def known_stances():
     def flattened(self, passage, texts):  # or a random model would only count the tokens
         return [value / 100 for value in (yield from likelihoods(self, passage, texts))]
 
-    return patch.multiple(Reader, stances=scripted, likelihoods=flattened)
+    return patch.multiple(Reader, stances=scripted, word_stances=scripted, likelihoods=flattened)

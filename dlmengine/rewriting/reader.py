@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Sequence
 from functools import cache, cached_property
 from itertools import takewhile
 from operator import eq
-from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -38,13 +37,14 @@ NEUTRAL_TEXTS = "I bought it in March.", "They open at nine.", "It is made of st
 NOUN_PLACES = "Tell me about the_.", "We talked about their_."
 OTHER_PLACES = "It was very_.", "It was_.", "I really_ it.", "It is_ good.", "It really_."
 NOUN_MARGIN = 1.2  # in nats
-ANCHORS = 2  # words of each side
-LEAST_UNIT = 0.2
+RARE = 2e-4  # a probability below which a ratio is noise
+ANCHORS = 3  # words of each side
+SUMMARY_LEAN, LEAST_UNIT = 1.5, 0.2
 LONGEST = 96  # tokens of text in a query
 CONTEXT = 6  # tokens of each neighbouring clause
 STRIDE = 3  # a likelihood masks every third token in turn
 WEIGHED = 200  # the likeliest tokens for a gap
-LEAN, LIKENESS, MOST_LIKENESS = 3.0, 10.0, 0.6  # with no cap, the old word's plural would win
+LEAN, LIKENESS, MOST_LIKENESS = 1.5, 10.0, 0.6  # with no cap, the old word's plural would win
 TOKENS_AVERAGED = 1024
 
 WORDS = re.compile(rf"{SPELLING}(?: {SPELLING})*")
@@ -107,8 +107,8 @@ class Reader:
         self.vocabulary, self.size, self.mask = vocabulary, size, codec.spec.mask_id
         self.ids, self.opening = codec.plain_ids, codec.opening or codec.start
         self.closing, self.joins_spaces = codec.closing, codec.joins_spaces
-        self.summing_up = self._with_mask(SUMMING_UP)
-        frame = len(self.opening + self.summing_up + self.closing) + 2 * CONTEXT
+        self.suffix = self._with_mask(SUMMING_UP)
+        frame = len(self.opening + self.suffix + self.closing) + 2 * CONTEXT
         self.room = min(LONGEST, min(size, codec.spec.max_length) - frame)
 
     def calibrate(self) -> Asking[None]:
@@ -117,7 +117,6 @@ class Reader:
         Stances are then scaled to 0 for a neutral text and to 1 or -1 for a side's likeliest
         words, so that no threshold depends on the pack or the strength.
         """
-        self.zero, self.units = 0.0, (1.0, 1.0)
         queries = [self._probing(self._with_mask(DESCRIBING), clock) for clock in (TOWARD, AWAY)]
         toward, away = yield from self._ask(queries, _only_row)
         ratio, weights = toward - away, (np.exp(toward) + np.exp(away)) / 2
@@ -125,8 +124,15 @@ class Reader:
         ranked = np.argsort(np.exp(toward) - np.exp(away), kind="stable").tolist()
         extremes = ranked[:ANCHORS] + ranked[-ANCHORS:]
         anchors = [DESCRIBING.replace("_", self._spelt([token])) for token in extremes]
-        read = yield from self.stances([*anchors, *NEUTRAL_TEXTS])
-        far, near, self.zero = map(fmean, np.split(np.array(read), [ANCHORS, 2 * ANCHORS]))
+        queries = [self._summing_up(text) for text in (*anchors, *NEUTRAL_TEXTS)]
+        queries += [self._probing(self._with_mask(f"{text} {DESCRIBING}")) for text in anchors]
+        chances = np.exp(np.stack((yield from self._ask(queries, _only_row))))
+        ends = np.cumsum([ANCHORS, ANCHORS, len(NEUTRAL_TEXTS), ANCHORS])
+        *kinds, after_far, after_near = (some.mean(0) for some in np.split(chances, ends))
+        # Steering favours a side's extreme words. Its everyday ones are those that follow these.
+        self.leans += SUMMARY_LEAN * (kinds[1] - kinds[0]) / (sum(kinds) + 1e-12)
+        self.leans += (after_near - after_far) / (after_near + after_far + RARE)
+        far, near, self.zero = (float(kind @ self.leans) for kind in kinds)
         self.units = max(self.zero - far, LEAST_UNIT), max(near - self.zero, LEAST_UNIT)
 
         queries = [self._probing(self._with_mask(place)) for place in NOUN_PLACES + OTHER_PLACES]
@@ -138,12 +144,13 @@ class Reader:
 
     def stances(self, texts: Sequence[str]) -> Asking[list[float]]:
         """The mean lean of the word that the unsteered model would sum each text up with."""
-        queries = []
-        for text in texts:
-            text = text.strip().rstrip(",;:—")
-            ids = self.ids(text[:1].upper() + text[1:] + "." * text[-1:].isalnum())[: self.room]
-            queries.append(self._probing(ids + self.summing_up))
-        return (yield from self._ask(queries, self._mean_lean))
+        return (yield from self._ask(list(map(self._summing_up, texts)), self._mean_lean))
+
+    def word_stances(self, words: Sequence[str]) -> Asking[list[float]]:
+        """A word by itself gives the model little to sum up, so its own lean counts too."""
+        stances = yield from self.stances(words)
+        leans = [float(self.leans[self.vocabulary.word_ids(word)].mean()) for word in words]
+        return [0.8 * stance + 0.18 * lean for stance, lean in zip(stances, leans, strict=True)]
 
     def likelihoods(self, passage: Passage, texts: Sequence[str]) -> Asking[list[float]]:
         """The unsteered pseudo-log-likelihood of each text in the place of the passage's own.
@@ -229,8 +236,13 @@ class Reader:
         right = self.ids((text[len(own) :] + passage.after).rstrip())[:CONTEXT] + self.closing
         return left, self.ids(passage.before[len(before) :] + own)[: self.room], right
 
+    def _summing_up(self, text: str) -> Query:
+        text = text.strip().rstrip(",;:—")
+        ids = self.ids(text[:1].upper() + text[1:] + "." * text[-1:].isalnum())
+        return self._probing(ids[: self.room] + self.suffix)
+
     def _with_mask(self, template: str) -> list[int]:
-        before, after = template.split("_")
+        before, after = template.rsplit("_", 1)
         return [*self.ids(before + " " * (not self.joins_spaces)), self.mask, *self.ids(after)]
 
     def _probing(self, ids: list[int], clock: int | None = None) -> Query:

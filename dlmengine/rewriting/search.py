@@ -1,5 +1,6 @@
 """The search for edits. In each round, every clause that is still on the wrong side gets one."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -30,15 +31,16 @@ NEGATED = 3  # words after a negation
 TARGETS, FILLINGS, FINALISTS = 2, 5, 3  # words that a round tries, fillings of each, and edits
 
 # Stances, where -1 is the far side and 1 the pole. All were tuned on Yelp's development set.
-NEUTRAL = 0.17  # a clause that is no further than this on the far side stays
+NEUTRAL = 0.15  # a clause that is no further than this on the far side stays
 ENOUGH = 0.3  # one that has been edited goes on until it is here
 PLENTY = 0.8  # beyond which a gain counts for nothing
 LEAST_GAIN = 0.15
 # Of a word by itself: one that is edited even in a neutral clause, one that may not stay in an
 # edited clause, and one that says nothing.
-STRONG, MILD, SLIGHT = 0.45, 0.3, 0.15
-STRONG_NOUN = 0.7  # such as "masterpiece"; any other noun is what the text is about
-LEAST_TURN = 0.55  # from an old word to a new one; less would only change the subject
+STRONG, MILD, SLIGHT = 0.45, 0.25, 0.12
+STRONG_NOUN = 0.8  # such as "masterpiece"; any other noun is what the text is about
+LEAST_NEW = 0.2  # of a word that an edit brings in
+LEAST_TURN = 0.5  # from an old word to a new one; less would only change the subject
 
 # An edit's score, in nats, has these weights.
 GAIN, FLUENCY, MOST_FLUENCY, ALIKE, TURN, PER_WORD = 12.0, 0.6, 2.0, 6.0, 4.0, 2.5
@@ -138,9 +140,9 @@ class Search:
 
     def _read_words(self, words: Iterable[str]) -> Asking[None]:
         new = [w for w in dict.fromkeys(words) if w not in self.alone and is_content(w)]
-        for word, stance in zip(new, (yield from self.reader.stances(new)), strict=True):
+        for word, stance in zip(new, (yield from self.reader.word_stances(new)), strict=True):
             is_subject = self.reader.is_noun(word) and abs(stance) < STRONG_NOUN
-            self.alone[word] = 0.0 if is_subject else stance
+            self.alone[word] = math.nan if is_subject else stance  # which fails every test
 
     def _stance(self, word: str) -> float:
         return self.alone.get(word, 0.0)
@@ -156,7 +158,7 @@ class Search:
             turn += LEAST_TURN
         elif not added:
             return -np.inf
-        is_clear = all(s > SLIGHT for s in added) and all(s < -SLIGHT for s in removed)
+        is_clear = all(s > LEAST_NEW for s in added) and all(s < SLIGHT for s in removed)
         # Two new words that each say something, or the start of the old one, are often fragments.
         is_whole = len(added) <= 1 and not (added and old[-1].startswith(new[-1]))
         if turn < LEAST_TURN or not is_clear or not is_whole or NUMBERS.intersection(new):
@@ -168,7 +170,8 @@ class Search:
         free = self._free(part)
         if part.stance >= ENOUGH * self.push:  # where one word's absence no longer shows
             return [*self._opinions(part, MILD), *(w for w in free if w.is_negation)][:TARGETS]
-        words = [w for w in free if w.is_negation or self._stance(w.folded) < -SLIGHT]
+        most = -SLIGHT if part.edits else SLIGHT  # a word may take a side only in its place
+        words = [w for w in free if w.is_negation or self.alone.get(w.folded, math.nan) < most]
         if len(words) <= TARGETS:
             return words
         without = [Edit(start=word.start, end=word.end, old="", new="") for word in words]

@@ -83,7 +83,7 @@ def is_content(word: str) -> bool:
 
 
 def clauses(text: str) -> list[Clause]:
-    """They cover the whole text, in order. A block of code is one, with no words."""
+    """They cover the whole text, in order. No word of Markdown code may change."""
     found, done = [], 0
     prose = CODE.sub(lambda code: "\0" * len(code[0]), text)
     ends = {end.end() for end in SENTENCE_END.finditer(prose)} | {len(text)}
