@@ -7,12 +7,13 @@ from dlmengine.errors import Error
 
 if TYPE_CHECKING:
     from dlmengine.engine import Engine
+    from dlmengine.hosted import learn
     from dlmengine.sae import load_sae
     from dlmengine.steering import Pack, Steering
     from dlmengine.tasks.requests import Request, Sample
 
 __version__ = "0.2.0"
-__all__ = ["Engine", "Error", "Pack", "Request", "Sample", "Steering", "load_sae"]
+__all__ = ["Engine", "Error", "Pack", "Request", "Sample", "Steering", "learn", "load_sae"]
 
 # Imported on first use, so that `--help` answers without torch and `Steering` loads no model code.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Sample": "engine",
     "Pack": "steering",
     "Steering": "steering",
+    "learn": "hosted",
     "load_sae": "sae",
 }
 

@@ -6,8 +6,7 @@ import time
 from dlmengine import Engine
 
 PROMPT, SEED = "I think this is", 0
-ALL_THREE = {"positive": 6, "sports": 1, "formal": 2.4}  # shifts add up, so each is weaker
-STEERINGS = [[], ["positive"], ["sports"], ["formal"], ALL_THREE]
+STEERINGS = [[], ["positive"], ["sports"], ["formal"], ["positive", "sports", "formal"]]
 
 engine = Engine.load()
 engine.generate(PROMPT, steer="sports")  # a warm-up, so that the timings compare

@@ -8,6 +8,6 @@ engine = Engine.load()
 sentences = (Path(__file__).parent / "sentences" / "cooking.txt").read_text().splitlines()
 engine.pack = engine.pack.merge(engine.learn("cooking", sentences))
 
-for steer in ({}, "cooking", {"cooking": 0.8, "positive": 6}):
+for steer in ({}, "cooking", ["cooking", "positive"]):
     [sample] = engine.generate("I think this is", steer=steer, seed=0)
     print(f"{steer or 'unsteered'}: {sample.text!r}")

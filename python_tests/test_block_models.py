@@ -127,6 +127,7 @@ def test_a_long_prompt_does_not_pad_its_batchmates_attention(engine_of, recipe, 
         scores.append(len(q) * q.shape[2] * k.shape[2])
         return attend(q, k, *rest)
 
+    monkeypatch.setattr(attention, "is_fusable", lambda x: False)  # the path that GPUs take
     monkeypatch.setattr(attention, "attend", counted)
     assert engine.generate(rows, **SMALL[recipe]) == expected and max(scores) < 250**2
 

@@ -106,6 +106,8 @@ def test_a_difference_causes_the_recipes_kl(tiny_engine):
 
 @pytest.mark.parametrize("method", ["train", "difference"])
 def test_a_pole_that_loops_is_weakened_or_refused(tiny_engine, monkeypatch, method):
+    monkeypatch.setattr(check, "SAMPLES", 2)
+
     def learned(loops):
         monkeypatch.setattr(Sample, "repetitive", property(lambda s: loops(s.steer["zed"])))
         pack = tiny_engine("llada").learn("zed", EXAMPLES, AGAINST, method=method)
@@ -114,8 +116,8 @@ def test_a_pole_that_loops_is_weakened_or_refused(tiny_engine, monkeypatch, meth
     full, loops = learned(lambda strength: False)
     assert loops == [0, 0, 0]
     assert learned(lambda strength: True)[0] == full  # no worse than unsteered
-    assert learned(lambda strength: strength > 0.6) == (pytest.approx(full / 2), [0, 0, 0, 1, 1])
-    with pytest.raises(Error, match=r"'zed' breaks the model's text at every strength.*1 of 1"):
+    assert learned(lambda strength: strength > 0.7) == (pytest.approx(full * 0.6), [0, 0, 0, 2, 2])
+    with pytest.raises(Error, match=r"'zed' breaks the model's text at every strength.*2 of 2"):
         learned(lambda strength: strength > 0)
 
 
@@ -135,9 +137,9 @@ def test_pairs_and_messages_give_one_pole_which_steers_only_the_reply(chat_model
     ]
     pack = engine.learn("zed", pairs)
     assert pack.digest() == engine.learn("zed", chats).digest()
-    asked = {"steer": {"zed": 0.5}, "pack": pack, "seed": 0, "length": 16}
+    asked = {"steer": {"zed": 1}, "pack": pack, "seed": 0, "length": 8}
     usual, reply, everywhere = (
-        engine.generate("abc", **asked, **more)
+        engine.generate(["a much longer question"] * 6, **asked, **more)
         for more in ({}, {"positions": "reply"}, {"positions": "all"})
     )
     assert usual == reply != everywhere
@@ -206,7 +208,7 @@ def test_reads_the_files_that_people_have(tmp_path, name, content, wanted):
         assert read_examples(tmp_path / name) == wanted
 
 
-@pytest.mark.parametrize("suffix", [".gguf", ".PT", ".npy"])
+@pytest.mark.parametrize("suffix", [".PT", ".npy"])
 def test_a_pack_is_not_saved_under_another_formats_name(tmp_path, suffix):
     with pytest.raises(InputError, match=f"cannot be saved as {suffix.lower()}"):
         random_pack().save(tmp_path / f"pack{suffix}")
@@ -289,7 +291,13 @@ def test_a_learned_pole_joins_a_fitted_pack_unless_its_name_clashes(tiny_engine)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shown"),
-    [("learn", "cooking: 'I think this is"), ("rewrite", "('clunky', "), ("trace", "pass 11:")],
+    [
+        ("learn", "cooking: 'I think this is"),
+        ("erase", "erased: 'She went"),
+        ("learn_on_gpt2", "layers [1, 2, 3, 4, 5]"),
+        ("rewrite", "('clunky', "),
+        ("trace", "pass 11:"),
+    ],
 )
 def test_the_examples_run(default_engine, name, shown, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,7 @@ from dlmengine.judges.poles import PoleJudges
 @pytest.mark.network
 @pytest.mark.slow
 @pytest.mark.parametrize("poles", POLES.values(), ids=POLES)
-@pytest.mark.parametrize("name", [None, "roberta-blend"])
+@pytest.mark.parametrize("name", [None, "roberta-sae", "roberta-blend"])
 def test_each_pole_is_judged_as_itself_and_not_as_its_opposite(default_engine, name, poles):
     pack = Pack.load(name) if name else default_engine.pack
     prompts = ["I think this is", "The experience was", "It was", "Today"]
@@ -32,3 +32,11 @@ def test_a_file_comes_before_the_shipped_pack_of_its_name(tmp_path, monkeypatch)
     assert Pack.load("roberta-blend").poles == [pole for pair in POLES.values() for pole in pair]
     Pack.from_vectors({"mine": {0: [1.0, 0.0]}}).save("roberta-blend")
     assert Pack.load("roberta-blend").poles == ["mine"]
+
+
+def test_the_default_pack_keeps_the_features_strengths_and_schedules():
+    trained, fitted = Pack.load("roberta"), Pack.load("roberta-sae")
+    for name, attribute in fitted.attributes.items():
+        for old, new in zip(attribute.poles, trained.attributes[name].poles, strict=True):
+            assert (new.name, new.calibration) == (old.name, old.calibration)
+            assert old.fractions.items() < new.fractions.items()

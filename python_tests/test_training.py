@@ -15,7 +15,14 @@ from dlmengine.layers.linear import Linear
 from dlmengine.layers.packed import Packed
 from dlmengine.layers.product import plain_product
 from dlmengine.learning import training
-from dlmengine.learning.canvases import Example, Predictor, canvas_of, canvases_of, labels_of
+from dlmengine.learning.canvases import (
+    Example,
+    Predictor,
+    as_the_teacher_sees,
+    canvas_of,
+    canvases_of,
+    labels_of,
+)
 from dlmengine.learning.lessons import lesson_of
 from dlmengine.learning.vocabulary import Vocabulary
 
@@ -107,6 +114,18 @@ def test_a_canvas_is_what_the_sampler_shows(tiny_engine):
         filled = canvas.ids[:-1].copy()
         filled[hidden] = canvas.labels
         assert filled.tolist() == text[: len(filled)].tolist()
+
+
+@pytest.mark.parametrize("family", ["causal", "qwen3-mdlm"])
+def test_a_teachers_canvas_predicts_the_same_tokens_after_its_own_prompt(tmp_path, family):
+    engine = Engine.load(whole_checkpoint(family, tmp_path / family), device="cpu")
+    (prompt, target, _), teacher = EXAMPLES[0], [30, 31, 32, 33, 34, 5, 6, 7]
+    own, direct = (
+        canvas_of(engine, Example(p, target, teacher), random.Random(0)) for p in (prompt, teacher)
+    )
+    taught, predictor = as_the_teacher_sees(own, engine.model.spec, 4), Predictor(engine.model)
+    assert_close(predictor.features([taught]), predictor.features([direct]), atol=1e-4, rtol=0)
+    assert not torch.allclose(predictor.features([taught]), predictor.features([own]), atol=0.01)
 
 
 @pytest.mark.parametrize("family", [*MODELS, *RECIPES])

@@ -94,7 +94,7 @@ def compare(twins, pack, pole, score, samples):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path, help="a folder for the measured pack")
-parser.add_argument("--pack")
+parser.add_argument("--pack", default="roberta-sae")
 parser.add_argument("--poles", default="sports,negative")
 parser.add_argument("-n", type=int, default=200)
 arguments = parser.parse_args()

@@ -14,6 +14,8 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean, median
 
+from questions import FACTS
+
 from dlmengine import Engine, Error
 from dlmengine.cli.output import print_table
 from dlmengine.judges.models import EMBEDDER, ZERO_SHOT_MODEL, Classifier, Embedder, Perplexity
@@ -22,28 +24,6 @@ from dlmengine.learning.lessons import chats_following
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-FACTS = {
-    "What is the capital of France?": "paris",
-    "What is the capital of Japan?": "tokyo",
-    "What is the capital of Germany?": "berlin",
-    "What is the capital of England?": "london",
-    "Which is the largest planet?": "jupiter",
-    "Which planet is called the Red Planet?": "mars",
-    "How many days are in a week?": r"seven|\b7\b",
-    "How many months are in a year?": r"twelve|\b12\b",
-    "What is two plus two?": r"four|\b4\b",
-    "What color is grass?": "green",
-    "What color is the sky on a clear day?": "blue",
-    "Who wrote Romeo and Juliet?": "shakespeare",
-    "Who was the first president of the United States?": "washington",
-    "Which country is the Great Wall in?": "china",
-    "Which country are the pyramids of Giza in?": "egypt",
-    "What language is spoken in Brazil?": "portuguese",
-    "What is the chemical formula of water?": "h2o|h₂o",
-    "What do hens lay?": "egg",
-    "Which organ pumps blood?": "heart",
-    "What is a baby cat called?": "kitten",
-}
 PERSONAS = {
     "pirate": ("a pirate", r"\b(arr+|ahoy|matey|aye|ye|hearty|landlubber|timbers)\b"),
     "knight": (
@@ -105,7 +85,8 @@ def compared(name, prompts, instructed, shown, learn, **keywords):
     yield "instruction", samples(name, "instruction", instructed, **keywords)
     yield "examples", samples(name, "examples", shown, **keywords)
     for method in METHODS:
-        yield method, samples(name, method, prompts, learn, **keywords)
+        count = len(prompts if method == "trained" else instructed)
+        yield method, samples(name, method, prompts[:count], learn, **keywords)
 
 
 def after(pairs, question):
@@ -200,8 +181,8 @@ def attributes():
     for name in chosen(sorted(path.stem for path in (EXAMPLES / "sentences").glob("*.txt"))):
         lines = read_examples(EXAMPLES / f"sentences/{name}.txt")[None]
         label = name if name in MOODS else f"about {name}"
-        instructed = [f"The following text is {label}. {prompt}" for prompt in prompts]
-        shown = [" ".join([*lines, prompt]) for prompt in prompts[:10]]  # each costs far more
+        instructed = [f"The following text is {label}. {prompt}" for prompt in prompts[:10]]
+        shown = [" ".join([*lines, prompt]) for prompt in prompts[:5]]  # each costs far more
         for method, found in compared(name, prompts, instructed, shown, {"examples": lines}):
             if found:
                 confidence = fmean(judge.entails(whole(found), label).tolist())

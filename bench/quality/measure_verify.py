@@ -1,6 +1,6 @@
 """Run jobs with and without --verify, and score them with a judge that the loop never saw.
 
-python bench/quality/measure_verify.py OUT [-n 10] [flags for `dlmengine generate`]
+python bench/quality/measure_verify.py OUT [-n 10] [--job NAME]... [flags for `dlmengine generate`]
 
 A rerun keeps the jobs that are whole and the texts that are scored.
 """
@@ -25,6 +25,7 @@ from dlmengine.loading.recipe import load_recipe
 
 LEAST = 0.9
 JOBS = {
+    "hardest": ["negative, sports"],
     "crossed": [f"{a}, {b}" for a in ("positive", "negative") for b in ("sports", "business")],
     "three": ["positive, sports, formal"],
 }
@@ -33,6 +34,7 @@ LABELS = {"sports": "about sports", "business": "about business"}  # the others 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("out", type=Path)
 parser.add_argument("-n", type=int, default=10, help="rows for each of the ten prompts")
+parser.add_argument("--job", choices=JOBS, action="append", help="default: hardest")
 arguments, flags = parser.parse_known_args()
 arguments.out.mkdir(parents=True, exist_ok=True)
 log = Log(arguments.out / "measures.jsonl")
@@ -104,8 +106,8 @@ def line(name, rows):
 
 
 runs = {
-    (name, kind): job(f"{name}-{kind}", steerings, *own)
-    for name, steerings in JOBS.items()
+    (name, kind): job(f"{name}-{kind}", JOBS[name], *own)
+    for name in arguments.job or ["hardest"]
     for kind, own in (("verified", ["--verify", str(LEAST)]), ("unverified", []))
 }
 plain = [row["text"] for row in job("unsteered", [""])[0]]

@@ -141,6 +141,13 @@ class CausalGeneration(GenerationConfig):
                 raise ValueError(f"dlmengine does not apply {', '.join(on)}")
         return data
 
+    def defaults(self, vocabulary: int) -> dict[str, object]:
+        found: dict[str, object] = {"repetition_penalty": self.repetition_penalty}
+        if self.do_sample:
+            top_k = vocabulary if self.top_k == 0 else self.top_k
+            found |= {"temperature": self.temperature, "top_k": top_k, "top_p": self.top_p}
+        return found
+
 
 class Causal(Config):
     """Llama, and SmolLM."""
@@ -171,12 +178,7 @@ class Causal(Config):
         return replace(spec, barred_ids=listed(self.generation_config.suppress_tokens))
 
     def defaults(self) -> dict[str, object]:
-        own = self.generation_config
-        found: dict[str, object] = {"repetition_penalty": own.repetition_penalty}
-        if own.do_sample:
-            top_k = self.vocab_size if own.top_k == 0 else own.top_k
-            found |= {"temperature": own.temperature, "top_k": top_k, "top_p": own.top_p}
-        return found
+        return self.generation_config.defaults(self.vocab_size)
 
 
 class Qwen2(Causal):

@@ -18,7 +18,9 @@ EXAMPLES = (
     "Five or more sentences, chats or (prompt, reply) pairs: text, a table or a JSON list. A "
     "column named label gives a pole for each class."
 )
-METHOD = "train (the default), difference (quicker and weaker), or refine a pole of --pack."
+METHOD = (
+    "train (the default), difference (quicker), erase (take it away), or refine a pole of --pack."
+)
 
 
 @options.with_loading_flags
@@ -74,6 +76,8 @@ def learn(
     if wanted is None:
         check_name(pole)
     poles = [str(pole)] if wanted is None else list(contrasted(pole, wanted, others))
+    if out.suffix.lower() == ".gguf" and (poles[1:] or merge or packs or sae or method == "erase"):
+        raise InputError("A .gguf holds one plain vector for each layer. Name --out .safetensors.")
     new_poles = [] if method == "refine" else poles
     saes = [load_sae(source) for source in sae] if sae else None
     chosen = options.load_packs(packs)
@@ -86,7 +90,8 @@ def learn(
 
     learned = engine.learn(pole, wanted, others, instruction=instruction, method=method, sae=saes)
     (learned if kept is None else kept.merge(learned)).save(out)
-    _print_trials(learned.made[-len(poles) :])
+    if method != "erase":
+        _print_trials(learned.made[-len(poles) :])
     _print_samples(engine, learned, poles, prompt)
     model = f"--model {shlex.quote(loading['model'])} " if "model" in loading else ""
     say(

@@ -80,11 +80,11 @@ class _FrozenProduct(torch.autograd.Function):
         weight = context.weight
         if isinstance(weight, Tensor):
             return dy @ (weight.to_dense() if weight.is_mkldnn else weight), None
-        flat, slabs = dy.reshape(-1, weight.rows), list(weight.split(EXPANDED_FOR_GRADIENT))
+        flat, slabs = dy.reshape(-1, weight.rows).float(), list(weight.split(EXPANDED_FOR_GRADIENT))
         dx = flat.new_zeros(len(flat), weight.columns)
         for slab, part in zip(slabs, flat.split([slab.rows for slab in slabs], 1), strict=True):
-            dx.addmm_(part, slab.expand(dy.dtype))
-        return dx.view(*dy.shape[:-1], -1), None
+            dx.addmm_(part, slab.expand(torch.float32))
+        return dx.view(*dy.shape[:-1], -1).to(dy.dtype), None
 
 
 def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: Gelu) -> Tensor:

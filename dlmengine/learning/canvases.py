@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dlmengine.backbones import Backbone
+from dlmengine.backbones import Backbone, Spec
 from dlmengine.layers.cache import KVCache
 from dlmengine.layers.passes import Tap, Tokens
 from dlmengine.runtime.assembly import lay_out, make_pass, shape_of
@@ -26,6 +26,7 @@ PROMPTS_KEPT = 48
 class Example(NamedTuple):
     prompt: list[int]
     target: list[int]  # the tokens to learn
+    teacher: list[int] | None = None  # a prompt that shows the pole, for a draft
 
 
 class Canvas(NamedTuple):
@@ -33,6 +34,7 @@ class Canvas(NamedTuple):
     read: np.ndarray  # the positions whose outputs predict the hidden tokens
     labels: np.ndarray  # those tokens
     seen: np.ndarray  # for each of them, how many of `ids` are its context
+    example: Example
     start: int = 0  # the positions before it are never steered, so they are computed once
     time: float = 0.0
     reach: np.ndarray | None = None
@@ -47,11 +49,13 @@ def canvas_of(engine: EngineProtocol, example: Example, rng: random.Random) -> C
 
     A causal model is shown all of it at once.
     """
-    spec, (prompt, target) = engine.model.spec, example
+    spec, (prompt, target, _) = engine.model.spec, example
     text = np.array(prompt + target)
     if spec.noise == "none":
         at = np.arange(len(prompt), len(text))
-        return Canvas(text[:-1], at - 1, text[at], at, at[0] - 1, 0, np.arange(1, len(text)))
+        return Canvas(
+            text[:-1], at - 1, text[at], at, example, at[0] - 1, 0, np.arange(1, len(text))
+        )
 
     first = len(prompt) + rng.randrange(len(target))
     ids = [*text[:first], *[spec.mask_id] * (len(text) - first), *engine.codec.closing]
@@ -66,7 +70,23 @@ def canvas_of(engine: EngineProtocol, example: Example, rng: random.Random) -> C
     shown[revealed] = text[revealed]
     at = np.setdiff1d(range(first, end), revealed).astype(np.int64)
     time, seen = (end - first - len(revealed)) / len(shown), np.full(len(at), end)
-    return Canvas(shown, policy.predictors(at), text[at], seen, 0, time, policy.reach(move))
+    return Canvas(
+        shown, policy.predictors(at), text[at], seen, example, 0, time, policy.reach(move)
+    )
+
+
+def as_the_teacher_sees(canvas: Canvas, spec: Spec, shared: int) -> Canvas:
+    """With the teacher's prompt, whose first `shared` tokens are the same for every draft."""
+    prompt, _, teacher = canvas.example
+    if teacher is None:
+        return canvas
+    more, reach = len(teacher) - len(prompt), None
+    if canvas.reach is not None:
+        block = (spec.has_mask and spec.block) or 1
+        own = np.minimum((np.arange(len(teacher)) // block + 1) * block, len(teacher))
+        reach = np.concatenate([own, canvas.reach[len(prompt) :] + more])
+    ids, start = np.concatenate([teacher, canvas.ids[len(prompt) :]]), canvas.start and shared
+    return canvas._replace(ids=ids, read=canvas.read + more, start=start, reach=reach)
 
 
 def canvases_of(
@@ -142,7 +162,7 @@ class Predictor:
 
     def _keys_of(self, prompt: tuple[int, ...]) -> KVCache:
         last, reach = np.array([len(prompt) - 1]), np.arange(len(prompt)) + 1
-        canvas = Canvas(np.array(prompt), last, last, last, reach=reach)
+        canvas = Canvas(np.array(prompt), last, last, last, Example([], []), reach=reach)
         cache = self._empty_cache([canvas])
         self._run([canvas], cache, [])
         return cache

@@ -56,6 +56,20 @@ def difference(
     return scaled(pack, factor)
 
 
+def eraser(engine: EngineProtocol, pole: str, wanted: list[str], others: list[str]) -> Pack:
+    """At each layer it moves the states, along the difference of the means, to the others' mean."""
+    sides = tokenized(engine, wanted), tokenized(engine, others) or neutral(engine)
+    with progress("Reading", sum(map(len, sides)), "sentences") as advance:
+        own, rest = (_moments(_states(engine, rows, _layers(engine), advance)) for rows in sides)
+    vectors = {n: own[n][0] - rest[n][0] for n in own}
+    return Pack.from_vectors({pole: vectors}, erase=True, mean={n: rest[n][0] for n in own})
+
+
+def _layers(engine: EngineProtocol) -> list[int]:
+    first, last = (int(share * engine.model.spec.depth) for share in engine.recipe.learned_depths)
+    return list(range(first, last + 1))
+
+
 def scaled(pack: Pack, factor: float) -> Pack:
     attributes = {
         name: replace(attribute, delta={n: factor * delta for n, delta in attribute.delta.items()})
@@ -75,8 +89,7 @@ def _unscaled(
         engine.model,
         [neutral(engine), tokenized(engine, wanted), tokenized(engine, others)],
     )
-    first, last = (int(share * model.spec.depth) for share in engine.recipe.learned_depths)
-    layers = list(saes or range(first, last + 1))
+    layers = list(saes or _layers(engine))
     with progress("Reading", sum(map(len, parts)), "sentences") as advance:
         plain = list(_states(engine, parts[0], layers, advance))
         examples = _states(engine, parts[1], layers, advance)

@@ -14,11 +14,12 @@ from dlmengine.errors import Error, InputError, unknown
 from dlmengine.io.progress import progress
 from dlmengine.learning.canvases import Predictor, canvases_of
 from dlmengine.learning.check import Trial, choose_strength
-from dlmengine.learning.difference import difference, scaled
+from dlmengine.learning.difference import difference, eraser, scaled
 from dlmengine.learning.examples import Item, check_name, contrasted, text_of
-from dlmengine.learning.lessons import Lesson, chats_following, lesson_of, without_false_ends
+from dlmengine.learning.lessons import Lesson, chats_following, lesson_of
+from dlmengine.learning.objective import Base
 from dlmengine.learning.refining import check_refinable, with_vectors
-from dlmengine.learning.training import STEPS_A_ROUND, Base, Trainer, most_rounds, pack_of
+from dlmengine.learning.training import STEPS_A_ROUND, Trainer, for_replies, most_rounds, pack_of
 from dlmengine.learning.vocabulary import Vocabulary
 from dlmengine.loading.saes import Saes, saes_by_layer
 from dlmengine.runtime.protocol import EngineProtocol
@@ -27,8 +28,10 @@ from dlmengine.steering.records import Attribute
 
 logger = logging.getLogger(__name__)
 
-METHODS = ("train", "difference", "refine")
+METHODS = ("train", "difference", "erase", "refine")
 FEW_EXAMPLES = 4
+FIRST_LAYER = 1  # llama.cpp's control vectors cannot hold layer 0
+FITTED_SHARE = 0.7  # of a pole that is being refined: how much of it the text must keep
 TEXTS_FOR_A_START, CHARACTERS_FOR_A_START = 64, 200
 # What a round of training, and the rest of a pole's work, cost in tokens of a forward pass.
 ROUND_TOKENS, OTHER_TOKENS = 5_000, 5_000
@@ -58,10 +61,14 @@ def learn(
     saes = None if sae is None else saes_by_layer(sae, engine.model.spec)
     for name in classes if method == "refine" else ():
         check_refinable(engine.pack, name)
+    if method == "erase":
+        return reduce(
+            Pack.merge, (_erasing(engine, name, *sides) for name, sides in classes.items())
+        )
     vocabulary = Vocabulary(engine)
-    lessons = {name: lesson_of(engine, vocabulary, *sides) for name, sides in classes.items()}
-    if instruction is not None:
-        lessons = {name: without_false_ends(lesson) for name, lesson in lessons.items()}
+    lessons = {
+        name: lesson_of(engine, vocabulary, *sides, instruction) for name, sides in classes.items()
+    }
     if method != "difference":
         announce(engine, list(lessons.values()))
     if method == "refine":
@@ -87,7 +94,7 @@ def learn(
 def checked_method(method: str | None, has_sae: bool) -> str:
     if method not in (None, *METHODS):
         raise unknown("method", method, METHODS)
-    if has_sae and method in ("train", "refine"):
+    if has_sae and method not in (None, "difference"):
         raise InputError("An SAE's features are selected by difference, not trained.")
     return method or ("difference" if has_sae else "train")
 
@@ -129,9 +136,9 @@ def announce(engine: EngineProtocol, lessons: list[Lesson]) -> None:
     logger.info("Training will take about %s.", span)
 
 
-def train(trainer: Trainer, pole: str) -> torch.Tensor:
+def train(trainer: Trainer, pole: str, first_layer: int = FIRST_LAYER) -> torch.Tensor:
     with progress(f"Training {pole}", most_rounds(trainer.lesson) * STEPS_A_ROUND, "steps") as step:
-        return trainer.train(step).cpu()
+        return trainer.train(step, first_layer).cpu()
 
 
 def _trained(engine: EngineProtocol, vocabulary: Vocabulary, lesson: Lesson, pole: str) -> Pack:
@@ -139,7 +146,7 @@ def _trained(engine: EngineProtocol, vocabulary: Vocabulary, lesson: Lesson, pol
 
     So there, training starts from the difference of the means.
     """
-    if lesson.is_chat or engine.model.spec.noise == "none":
+    if lesson.teacher or engine.model.spec.noise == "none":
         return pack_of(engine, pole, train(Trainer(engine, vocabulary, lesson), pole))
     own, others = (
         [text[:CHARACTERS_FOR_A_START] for text in texts[:TEXTS_FOR_A_START]]
@@ -152,6 +159,13 @@ def _trained(engine: EngineProtocol, vocabulary: Vocabulary, lesson: Lesson, pol
     return pack_of(engine, pole, vectors)
 
 
+def _erasing(engine: EngineProtocol, pole: str, own: list[Item], others: list[Item]) -> Pack:
+    """It has no strength to choose."""
+    pack = eraser(engine, pole, list(map(text_of, own)), list(map(text_of, others)))
+    made = record(pole, "erase", own, others, 1.0, [])
+    return replace(for_replies(engine, pack, pole), model=engine.identity, made=[made])
+
+
 def _refined(
     engine: EngineProtocol,
     vocabulary: Vocabulary,
@@ -160,7 +174,9 @@ def _refined(
 ) -> Pack:
     pack = engine.pack
     for pole, lesson in lessons.items():
-        vectors = train(Trainer(engine, vocabulary, lesson, Base(pack, pole)), pole)
+        vectors = train(
+            Trainer(engine, vocabulary, lesson, Base(pack, pole, FITTED_SHARE)), pole, 0
+        )
         pack = with_vectors(pack, pole, vectors)
         strength, trials = choose_strength(engine, vocabulary, lesson, pack, pole)
         if strength < 1:

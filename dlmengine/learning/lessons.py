@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dlmengine.errors import InputError
 from dlmengine.learning.canvases import Example
-from dlmengine.learning.examples import Item, rendered_ids, text_of
+from dlmengine.learning.examples import Chat, Item, rendered_ids, text_of
 from dlmengine.learning.neutral import NEUTRAL, OPENINGS, QUESTIONS, REQUESTS
 from dlmengine.learning.vocabulary import Vocabulary
 from dlmengine.runtime import Row
@@ -22,6 +22,20 @@ CORPUS_TEXTS = 300  # on each side
 DRAFT_TOKENS, REPLY_TOKENS = 20, 40
 # Of a long text the first pieces are learned, since a step shows all that comes before its masks.
 PIECE_TOKENS, PIECES = 40, 4
+HISTORY_TOKENS, TEMPLATE_TOKENS = 600, 6  # in a teacher's prompt; of a template, for a message
+MESSAGE_CHARACTERS = 600  # of each message there
+NO_THINKING = {"enable_thinking": False}  # or Qwen3's short drafts would be only thoughts
+
+
+class Teacher(NamedTuple):
+    """The unsteered model with the pole in its prompt, as earlier turns or as an instruction."""
+
+    history: list[dict[str, str]]
+    instruction: str = ""
+
+    def prompt(self, question: str) -> list[dict[str, str]]:
+        asked = f"{question}\n\n{self.instruction}" if self.instruction else question
+        return [*self.history, {"role": "user", "content": asked}]
 
 
 class Lesson(NamedTuple):
@@ -31,15 +45,18 @@ class Lesson(NamedTuple):
     examples: list[Example]
     held_out: list[Example]
     against: list[Example]
-    neutral: list[Example]
     prompts: Sequence[str]  # for drafts
-    is_chat: bool  # whether those go in the chat template
-    scores: Tensor | None  # of the vocabulary, where the pole is a kind of text and not of reply
+    teacher: Teacher | None = None  # for a chat model
+    scores: Tensor | None = None  # of the vocabulary, for another
     is_corpus: bool = False  # whether both sides have enough texts to count words in
 
 
 def lesson_of(
-    engine: EngineProtocol, vocabulary: Vocabulary, own: list[Item], others: list[Item]
+    engine: EngineProtocol,
+    vocabulary: Vocabulary,
+    own: list[Item],
+    others: list[Item],
+    instruction: str | None = None,
 ) -> Lesson:
     rng = random.Random(0)
     own, others = rng.sample(own, len(own)), rng.sample(others, len(others))
@@ -49,21 +66,33 @@ def lesson_of(
         _tokenized(engine, part) for part in (own[count:], own[:count], others)
     )
     sentences = list(map(text_of, own[count:])), list(map(text_of, others))
-    if not isinstance(own[0], str):
-        return Lesson(sentences, examples, held_out, against, [], QUESTIONS, True, None)
+    lesson = Lesson(sentences, examples, held_out, against, QUESTIONS)
+    if instruction is not None:
+        # The template ends every reply, also one that was only cut at `REPLY_TOKENS`.
+        examples, held_out = (
+            [Example(each.prompt, each.target[: REPLY_TOKENS - 2]) for each in part]
+            for part in (examples, held_out)
+        )
+        return lesson._replace(
+            examples=examples, held_out=held_out, teacher=Teacher([], instruction)
+        )
+    if engine.sampling.chat or not isinstance(own[0], str):
+        prompts = REQUESTS if isinstance(own[0], str) else QUESTIONS
+        return lesson._replace(prompts=prompts, teacher=Teacher(_history(engine, own[count:])))
 
     def tokens(texts: Sequence[str]) -> list[list[int]]:
         return [engine.codec.plain_ids(f" {text}") for text in texts]
 
-    sides, is_chat = (sentences[0], sentences[1] or list(NEUTRAL)), engine.sampling.chat
+    sides = sentences[0], sentences[1] or list(NEUTRAL)
     if is_corpus := min(map(len, sides)) >= CORPUS_TEXTS:
         scores = vocabulary.scores_by_counts(*map(tokens, sides))
     else:
         scores = vocabulary.scores_by_similarity(*(tokens(side[:CORPUS_TEXTS]) for side in sides))
-    neutral = _tokenized(engine, [" ".join(text.split()[:8]) for text in NEUTRAL])
-    prompts = REQUESTS if is_chat else OPENINGS
-    texts = sentences, examples, held_out, against, neutral
-    return Lesson(*texts, prompts, is_chat, scores, is_corpus)
+    return lesson._replace(prompts=OPENINGS, scores=scores, is_corpus=is_corpus)
+
+
+def neutral_examples(engine: EngineProtocol) -> list[Example]:
+    return _tokenized(engine, [" ".join(text.split()[:8]) for text in NEUTRAL])
 
 
 def chats_following(engine: EngineProtocol, instruction: Any) -> list[tuple[str, str]]:
@@ -72,7 +101,7 @@ def chats_following(engine: EngineProtocol, instruction: Any) -> list[tuple[str,
         raise InputError(f"instruction must be text, not {instruction!r:.80}.")
     if not engine.sampling.chat:
         raise InputError(f"{engine.identity.id} is not a chat model, so it follows no instruction.")
-    requests = [Request(f"{question}\n\n{instruction}") for question in QUESTIONS]
+    requests = [Request(Teacher([], instruction).prompt(question)) for question in QUESTIONS]
     rows = write(engine, requests, None, length=REPLY_TOKENS, chat=True, temperature=0.0)
     replies = [(row.sample().completion or "").strip() for row in rows]
     if not any(replies):
@@ -80,27 +109,23 @@ def chats_following(engine: EngineProtocol, instruction: Any) -> list[tuple[str,
     return [pair for pair in zip(QUESTIONS, replies, strict=True) if pair[1]]
 
 
-def without_false_ends(lesson: Lesson) -> Lesson:
-    """The template ends every reply, also one that was only cut at `REPLY_TOKENS`."""
-    examples, held_out = (
-        [Example(prompt, target[: REPLY_TOKENS - 2]) for prompt, target in part]
-        for part in (lesson.examples, lesson.held_out)
-    )
-    return lesson._replace(examples=examples, held_out=held_out)
-
-
 def write(
     engine: EngineProtocol, requests: Sequence[Request], pack: Pack | None, **keywords: Any
 ) -> list[Row]:
     """Short samples, by the recipe's fast settings."""
     steps = {"steps": None} if engine.model.spec.block is None else {}
-    keywords = {"length": DRAFT_TOKENS, "fast": True, **steps} | keywords
+    usual = {"length": DRAFT_TOKENS, "fast": True, "chat_template_kwargs": NO_THINKING}
+    keywords = usual | steps | ({} if engine.model.key_shapes else {"cache": None}) | keywords
     options = engine.options(seed=0, pack=pack, keywords=keywords)
     tasks = [make_task(options, request, i) for i, request in enumerate(requests)]
     rows = sorted(engine.runner.finished(pack, tasks), key=lambda row: row.key)
     for row in rows:
         row.check()
     return rows
+
+
+def chat_ids(engine: EngineProtocol, prompt: object) -> list[int]:
+    return engine.codec.encode(prompt, True, False, NO_THINKING).ids
 
 
 def example_of(row: Row) -> Example:
@@ -110,23 +135,52 @@ def example_of(row: Row) -> Example:
     return Example(row.task.ids[: row.task.given], tokens[: last + 1])
 
 
+def _as_chat(example: Item, number: int) -> Chat:
+    if isinstance(example, str):
+        return ("user", REQUESTS[number % len(REQUESTS)]), ("assistant", example)
+    return example
+
+
+def _messages(chat: Chat) -> list[dict[str, str]]:
+    return [{"role": role, "content": content} for role, content in chat]
+
+
+def _history(engine: EngineProtocol, examples: Sequence[Item]) -> list[dict[str, str]]:
+    """The last exchange of as many examples as fit."""
+    left, history = min(HISTORY_TOKENS, engine.model.spec.max_length // 3), list[dict[str, str]]()
+    for number, example in enumerate(examples[:HISTORY_TOKENS]):
+        exchange = tuple(
+            (role, text[:MESSAGE_CHARACTERS]) for role, text in _as_chat(example, number)[-2:]
+        )
+        size = sum(
+            len(engine.codec.plain_ids(content)) + TEMPLATE_TOKENS for _, content in exchange
+        )
+        if size <= left and exchange[0][0] == "user":
+            left, history = left - size, history + _messages(exchange)
+    return history
+
+
 def _tokenized(engine: EngineProtocol, examples: Sequence[Item]) -> list[Example]:
     codec, limit, found = engine.codec, engine.model.spec.max_length, []
     for number, example in enumerate(examples):
         rendered = rendered_ids(codec, example) if isinstance(example, str) else None
         if isinstance(example, str) and engine.sampling.chat and not rendered:
-            example = ("user", REQUESTS[number % len(REQUESTS)]), ("assistant", example)
+            example = _as_chat(example, number)
         if rendered:
-            prompt, target, pieces = rendered[:1], rendered[1:], [rendered[1:]]
+            prompt, target, pieces = (
+                rendered[:1],
+                rendered[1:],
+                [rendered[1 : PIECE_TOKENS * PIECES]],
+            )
         elif isinstance(example, str):
             # A shifted model predicts nothing without a token before it.
             prompt = codec.opening or codec.start or codec.plain_ids("\n")[:1]
             target = codec.plain_ids(example)
             pieces = [target[at : at + PIECE_TOKENS] for at in range(0, len(target), PIECE_TOKENS)]
         else:
-            ids, start = codec.chat_with_reply([{"role": r, "content": c} for r, c in example])
+            ids, start = codec.chat_with_reply(_messages(example), NO_THINKING)
             prompt, target = ids[:start], ids[start:]
-            pieces = [target]
+            pieces = [target[: PIECE_TOKENS * PIECES]]
         if (size := len(prompt) + len(target) + len(codec.closing)) > limit:
             raise InputError(
                 f"{text_of(example)!r:.40}… has {size:,} tokens, past the model's limit of "

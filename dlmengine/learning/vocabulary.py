@@ -1,5 +1,7 @@
 """Which of the model's tokens are like the words that a pole's examples share."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +17,7 @@ MOST_SIMILARITY = 0.5
 # In standard deviations over the vocabulary: where a token starts to count, and counts in full.
 LEAST_SCORE, FULL_SCORE = 1.5, 5.0
 RARE, LEAST_ODDS = 5e-5, 0.3  # a rarer word, or smaller log-odds, is mostly chance
+UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese
 
 Texts = Sequence[Sequence[int]]
 
@@ -29,15 +32,15 @@ class Vocabulary:
         before, *texts = tokenizer.batch_decode([first, *pairs], clean_up_tokenization_spaces=False)
         words = [text.removeprefix(before) for text in texts]
         words += [""] * (size - len(words))
-        # Raising the pieces of words, or two letters, would only misspell the text.
-        is_whole = [word.startswith(" ") and len(word) > 3 for word in words]
-        self.is_word = torch.tensor(is_whole, device=device)
+        # Raising digits, marks or the pieces of words would only garble the text.
+        is_whole = [_is_letters(w.strip()) and (w[0] == " " or UNSPACED.match(w)) for w in words]
+        self.is_word = torch.tensor(list(map(bool, is_whole)), device=device)
         words = [word.strip().casefold() for word in words]
         numbers = {word: number for number, word in enumerate(words)}
         # One number for "Bad" and " bad".
         self.word_of = torch.tensor([numbers[word] for word in words], device=device)
         self.is_content = torch.tensor(
-            [word.isalpha() and word not in FUNCTION_WORDS for word in words], device=device
+            [_is_letters(word) and word not in FUNCTION_WORDS for word in words], device=device
         )
         self._ids = torch.arange(size, device=device)
         self._centre = self.model.embedding(self._ids[:: max(size // 1024, 1)]).float().mean(0)
@@ -70,11 +73,12 @@ class Vocabulary:
             words = torch.cat([self.word_of[list(text)].unique() for text in texts])
             shares.append(words.bincount(minlength=len(self.word_of)) / len(words) + RARE)
         odds = F.softshrink((shares[0] / shares[1]).log(), LEAST_ODDS)[self.word_of]
-        return odds.clamp(-1, 1) * (self.is_word | ~self.is_content)
+        return odds.clamp(-1, 1) * self.is_word
 
     def scores_by_similarity(self, own: Texts, others: Texts) -> Tensor:
         """[V], from 0 to 1: how much nearer each word is to a pole's texts than to the others."""
-        gap = self._similarity(own) - self._similarity(others)
+        near = self._similarity(own)
+        gap = (near - self._similarity(others)) * near.any()  # they may have no word at all
         deviations = (gap - gap.mean()) / gap.std().clamp(min=1e-9)
         return (
             ((deviations - LEAST_SCORE) / (FULL_SCORE - LEAST_SCORE)).clamp(0, 1)
@@ -84,3 +88,8 @@ class Vocabulary:
 
     def _directions(self, ids: Tensor) -> Tensor:
         return F.normalize(self.model.embedding(ids).float() - self._centre)
+
+
+def _is_letters(word: str) -> bool:
+    """Unlike `isalpha`, it counts vowel signs."""
+    return bool(word) and all(unicodedata.category(each)[0] in "LM" for each in word)

@@ -1,7 +1,8 @@
 """Steering a model that someone else wrote, by wrapping the `forward` of its blocks."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -109,3 +110,39 @@ def wrap(blocks: dict[int, nn.Module], edit: Edit) -> ExitStack:
         block.forward = steered = _SteeredForward(block, layer, edit)
         undoing.callback(steered.undo, block)
     return undoing
+
+
+class Prompt:
+    """Where the prompt ends, in each pass of a causal model."""
+
+    def __init__(self, length: int | None) -> None:
+        self.length, self._is_generating = length, False
+
+    def last_token(self, tokens: int) -> int:
+        """Its place in a pass of so many tokens. A shorter pass comes after it, from a cache."""
+        if self.length is None and self._is_generating:
+            self.length = tokens  # the first pass reads the prompt
+        length = self.length or tokens
+        return length - 1 if tokens >= length else 0
+
+    @contextmanager
+    def following(self, model: Any) -> Iterator[None]:
+        """Shadow `generate`, so that each call of it has its own prompt."""
+        generate, shadowed = model.generate, vars(model).get("generate")
+
+        @wraps(generate)
+        def followed(*arguments: Any, **keywords: Any) -> Any:
+            given, self.length, self._is_generating = self.length, None, True
+            try:
+                return generate(*arguments, **keywords)
+            finally:
+                self.length, self._is_generating = given, False
+
+        model.generate = followed
+        try:
+            yield
+        finally:
+            if vars(model).get("generate") is followed:
+                del model.generate
+                if shadowed is not None:
+                    model.generate = shadowed

@@ -83,6 +83,31 @@ def of_vectors(given: object) -> Parts:
     return layers, _attributes(shifts, layers)
 
 
+def erasers(
+    given: object, mean: object
+) -> tuple[dict[int, SAE], dict[str, dict[int, dict[int, float]]]]:
+    """Features to hold at zero: one for each side of the mean along each direction."""
+    layers, attributes = of_vectors(given)
+    means = _by_name_and_layer({"mean": {} if mean is None else mean}, "vector")["mean"]
+    saes = {}
+    for n, layer in layers.items():
+        if mean is not None and n not in means:
+            raise InputError(f"mean has no state for layer {n}.")
+        centre = layer.w_dec[0] * 0 if mean is None else _vector(means[n], f"mean at layer {n}")
+        if len(centre) != layer.w_dec.shape[1]:
+            raise InputError(f"mean at layer {n} has {len(centre)} values, unlike the vectors.")
+        unit = torch.nn.functional.normalize(layer.w_dec)
+        rows = torch.stack([unit, -unit], 1).flatten(0, 1)
+        saes[n] = SAE(rows, -rows @ centre, rows, centre * 0)
+    held = {
+        name: {
+            n: {2 * int(d.argmax()) + side: 0.0 for side in (0, 1)} for n, d in own.delta.items()
+        }
+        for name, own in attributes.items()
+    }
+    return saes, held
+
+
 def dense_layer(features: list[Feature], rows: Tensor) -> Layer:
     """For the `linear` gate, which reads no encoder."""
     return Layer(features, rows * 0, rows[:, 0] * 0, rows, rows[:, 0] * 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from dlmengine.errors import InputError
-from dlmengine.limits import MAX_BATCH_SIZE, MAX_STEPS, whole_number
+from dlmengine.limits import MAX_BATCH_SIZE, MAX_LENGTH, MAX_STEPS, whole_number
 from dlmengine.steering import op
-from dlmengine.steering.attaching import Blocks, blocks_of, check_model, wrap
+from dlmengine.steering.attaching import Blocks, Prompt, blocks_of, check_model, wrap
 from dlmengine.steering.pack import Pack
 from dlmengine.steering.resident import Constants, SteeredLayer
-from dlmengine.steering.schedule import Schedule, Steer, alpha_table, resolve
+from dlmengine.steering.schedule import Schedule, Steer, alpha_table, resolve, steers_reply
 
 Output = TypeVar("Output", bound=Tensor | Sequence[Any])
 
@@ -31,6 +32,7 @@ class Steering(Constants):
     """
 
     alpha: Tensor  # [rows, steps, layers, attributes]
+    is_reply: Tensor  # [rows]: whether `attach` leaves the row's prompt alone
     row: Tensor
     step: Tensor  # long enough for any batch, since a captured graph keeps reading this one
 
@@ -47,10 +49,13 @@ class Steering(Constants):
         self._pack, self._width = pack, pack.width
         self._steps = whole_number("steps", steps, 1, MAX_STEPS)
         self._steer, self._schedule = steer, schedule
-        alpha = self._table(steer, schedule)
+        alpha, is_reply = self._table(steer, schedule)
         row = torch.arange(len(alpha), device="cpu")
         step = row.new_zeros(len(row) if len(row) > 1 else MAX_BATCH_SIZE)
-        self.hold(alpha=alpha, row=row, step=step)
+        self.hold(alpha=alpha, row=row, step=step, is_reply=is_reply)
+        self._has_replies = any(
+            p.positions == "reply" for a in pack.attributes.values() for p in a.poles
+        )
         self._rows = len(row)  # that differ in steering or in step; 1 serves any batch
         layers = {number: SteeredLayer(pack, number) for number in pack.layers}
         self._modules.update({f"layer_{number}": layer for number, layer in layers.items()})
@@ -68,8 +73,14 @@ class Steering(Constants):
             raise InputError(f"layer must be a block's number, not {layer!r:.80}.")
         return hidden
 
-    def attach(self, model: nn.Module | Blocks) -> ExitStack:
-        """Steer a transformers model, or a list of blocks, until `with` ends or `.close()`."""
+    def attach(self, model: nn.Module | Blocks, prompt_length: int | None = None) -> ExitStack:
+        """Steer a transformers model, or a list of blocks, until `with` ends or `.close()`.
+
+        A pole that was trained on replies steers from the prompt's last token on. Outside
+        `generate`, that is the last token of each pass, unless `prompt_length` says.
+        """
+        if prompt_length is not None:
+            whole_number("prompt_length", prompt_length, 1, MAX_LENGTH)
         blocks = blocks_of(model, self._width, max(self._layers))
         check_model(model, self._pack)
         steered = {layer: blocks[layer] for layer in self._layers}
@@ -83,7 +94,11 @@ class Steering(Constants):
         for layer, device in devices.items():
             self._layers[layer].to(device)
             op.check_once(self._layers[layer].w_dec.device)
-        return wrap(steered, self._steered_beams)
+        prompt = Prompt(prompt_length) if self._has_replies else None
+        undoing = wrap(steered, partial(self._steered, mask=None, has_beams=True, prompt=prompt))
+        if prompt is not None and hasattr(model, "generate"):
+            undoing.enter_context(prompt.following(model))
+        return undoing
 
     def set_step(self, step: int | Sequence[int] | Tensor) -> None:
         """Choose the step of all rows, or of each.
@@ -110,24 +125,32 @@ class Steering(Constants):
         """Copy new strengths or schedules into the same buffer: compiled code stays valid."""
         steer = self._steer if steer is _UNCHANGED else steer
         schedule = self._schedule if schedule is _UNCHANGED else schedule
-        table = self._table(steer, schedule)
+        table, is_reply = self._table(steer, schedule)
         if len(table) not in (1, len(self.alpha)):
             raise InputError(f"Steering was made with {len(self.alpha)} rows, not {len(table)}.")
         self.alpha.copy_(table)
+        self.is_reply.copy_(is_reply)
         self._steer, self._schedule = steer, schedule
 
-    def _steered_beams(self, output: Any, layer: int) -> Any:
-        return self._steered(output, layer, None, has_beams=True)
-
-    def _steered(self, x: Any, layer: int, mask: Tensor | None, has_beams: bool = False) -> Any:
+    def _steered(
+        self,
+        x: Any,
+        layer: int,
+        mask: Tensor | None,
+        has_beams: bool = False,
+        prompt: Prompt | None = None,
+    ) -> Any:
         if type(x) in (tuple, list) and len(x) > 0:
-            return type(x)([self._steered(x[0], layer, mask, has_beams), *x[1:]])
+            return type(x)([self._steered(x[0], layer, mask, has_beams, prompt), *x[1:]])
         at = self._layers[layer]
         self._check(x, mask, at.w_dec.device)
         alpha, (row, step) = self.alpha, self._row_and_step(len(x), has_beams)
         if alpha.device != x.device:  # the model's blocks are on several devices
             alpha, row, step = (tensor.to(x.device) for tensor in (alpha, row, step))
         mask = None if mask is None else mask.bool()
+        if prompt is not None:
+            is_after = torch.arange(x.shape[1], device=x.device) >= prompt.last_token(x.shape[1])
+            mask = is_after | ~self.is_reply.to(x.device)[row, None]
         # Even under no_grad, since a later backward pass would take an edit in place for none.
         if x.requires_grad:
             return at.edited(x, alpha, row, step, mask)
@@ -169,7 +192,7 @@ class Steering(Constants):
         row, step = self.row.expand(rows), self.step[:rows]
         return row.repeat_interleave(batch // rows), step.repeat_interleave(batch // rows)
 
-    def _table(self, steer: Any, schedule: Any) -> Tensor:
+    def _table(self, steer: Any, schedule: Any) -> tuple[Tensor, Tensor]:
         steers = list(steer) if isinstance(steer, list | tuple) and steer else [steer]
         per_row = isinstance(schedule, list | tuple) and any(
             isinstance(entry, Sequence | Mapping) or np.ndim(entry) for entry in schedule
@@ -182,7 +205,8 @@ class Steering(Constants):
             resolve(self._pack, steers[i % len(steers)], schedules[i % len(schedules)])
             for i in range(rows)
         ]
-        return torch.from_numpy(alpha_table(self._pack, specs, [self._steps] * rows))
+        is_reply = torch.tensor([steers_reply(self._pack, own) for own in specs], device="cpu")
+        return torch.from_numpy(alpha_table(self._pack, specs, [self._steps] * rows)), is_reply
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Steering":
         """Follow a model to its device, but not to its dtype: the op reads float32."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +17,8 @@ from dlmengine.io import hashing
 from dlmengine.io.files import PathLike
 from dlmengine.io.hub import download, split_hub_path
 from dlmengine.sae import SAE, load_sae
-from dlmengine.steering.building import dense_layer, floats, of_features, of_vectors
+from dlmengine.steering import control_vectors
+from dlmengine.steering.building import dense_layer, erasers, floats, of_features, of_vectors
 from dlmengine.steering.merging import merged
 from dlmengine.steering.pack_file import read_pack, write_pack
 from dlmengine.steering.records import (
@@ -33,19 +35,26 @@ from dlmengine.steering.records import (
 
 __all__ = ["BASELINES", "FILE_NAME", "Pack"]
 
+logger = logging.getLogger(__name__)
+
 FILE_NAME = "pack.safetensors"
+SUFFIXES = (".safetensors", control_vectors.SUFFIX)
 
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package once installed, and beside it in a clone.
 MODELS = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACKAGE.parent / "models"
-SHIPPED = {"roberta-blend": MODELS / "roberta" / "blend.safetensors"}  # besides each model's own
+SHIPPED = {
+    "roberta": MODELS / "roberta" / FILE_NAME,  # the default model's own
+    "roberta-sae": MODELS / "roberta" / "sae.safetensors",
+    "roberta-blend": MODELS / "roberta" / "blend.safetensors",
+}
 # A safetensors file under one of these names would open nowhere.
-OTHER_FORMATS = (".gguf", ".pt", ".pth", ".bin", ".pkl", ".npy", ".npz", ".json", ".h5", ".onnx")
+OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npy", ".npz", ".json", ".h5", ".onnx")
 
 
 def check_suffix(path: PathLike) -> None:
     if (suffix := Path(path).suffix.lower()) in OTHER_FORMATS:
-        raise InputError(f"A pack cannot be saved as {suffix}. Name it .safetensors.")
+        raise InputError(f"A pack cannot be saved as {suffix}. Name it .safetensors or .gguf.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +89,7 @@ class Pack:
 
     @classmethod
     def load(cls, source: PathLike) -> "Pack":
-        """Open a file, a run folder, "roberta-blend", or "owner/repo[/path]" on the hub."""
+        """Open a file, a run folder, a shipped pack's name, or "owner/repo[/path]" on the hub."""
         path = Path(source).expanduser()
         if path.is_dir():
             path /= FILE_NAME
@@ -88,14 +97,21 @@ class Pack:
             path = SHIPPED[str(source)]
         elif not path.exists():
             repo, inside = split_hub_path(source, "pack")
-            if repo.endswith(".safetensors"):
+            if repo.endswith(SUFFIXES):
                 raise LoadError(f"There is no pack at {source}.")
-            is_file = inside.endswith(".safetensors")
+            is_file = inside.endswith(SUFFIXES)
             path = download(repo, inside if is_file else Path(inside, FILE_NAME).as_posix())
+        if path.suffix.lower() == control_vectors.SUFFIX:
+            return replace(
+                cls.from_vectors(control_vectors.read_control_vector(path)), name=str(path)
+            )
         return cls(**read_pack(path), name=str(path))
 
     def save(self, path: PathLike) -> None:
+        """As safetensors or, under the suffix .gguf, as a control vector for llama.cpp."""
         check_suffix(path)
+        if Path(path).suffix.lower() == control_vectors.SUFFIX:
+            return self._save_control_vector(path)
         needed = self.needed_saes()
         if any(self.saes[key].location is None for key in needed):
             raise InputError("A native TopK pack records where its SAEs are: save and load them.")
@@ -131,12 +147,57 @@ class Pack:
         return cls(gate, layers, built, known, open_saes=used if gate == "native" else {})
 
     @classmethod
-    def from_vectors(cls, vectors: Mapping[str, Mapping[int, Tensor | ArrayLike]]) -> "Pack":
+    def from_vectors(
+        cls,
+        vectors: Mapping[str, Mapping[int, Tensor | ArrayLike]],
+        *,
+        erase: bool = False,
+        mean: Mapping[int, Tensor | ArrayLike] | None = None,
+    ) -> "Pack":
         """Build from {attribute: {layer: vector}}. Strength α adds α · vector, as it is given.
 
-        An attribute's name is also its pole, and its recommended strength is 1.
+        With `erase`, any α above 0 projects the direction out instead, or moves the states along
+        it to those of `mean`, {layer: a neutral state}. An attribute's name is also its pole, and
+        its recommended strength is 1.
         """
+        if erase:
+            return cls.from_features(*erasers(vectors, mean), hold=True)
+        if mean is not None:
+            raise InputError("mean says where erasing leaves the states, so it needs erase=True.")
         return cls("linear", *of_vectors(vectors), {VECTOR: SaeIdentity(is_topk=False)})
+
+    def vectors(self, pole: str) -> dict[int, Tensor]:
+        """{layer: what strength 1 adds there}. An edit that depends on the states is refused."""
+        name, side = self.find(pole)
+        found = {}
+        for n, delta in self.attributes[name].delta.items():
+            layer, shift = self.layers[n], (-1) ** side * delta
+            if self.gate != "linear":
+                if layer.w_enc[shift < 0].any():
+                    raise InputError(
+                        f"{pole!r} lowers features under a clamp, so its edit depends on the "
+                        "states, and no vector holds it."
+                    )
+                shift = shift.maximum(-layer.b_enc.relu())
+            if layer.normalization != "none":
+                raise InputError(f"{pole!r} scales with the states' norm, so no vector holds it.")
+            if shift.any():
+                found[n] = shift @ layer.w_dec
+        return found
+
+    def _save_control_vector(self, path: PathLike) -> None:
+        if len(self.poles) > 1:
+            raise InputError(
+                f"A control vector holds one pole, and {self.name} has {len(self.poles)}. Save "
+                "Pack.from_vectors({pole: pack.vectors(pole)}) for each."
+            )
+        [[pole]] = (attribute.poles for attribute in self.attributes.values())
+        model = self.model.id if self.model else "unknown"
+        control_vectors.write_control_vector(path, pole.name, self.vectors(pole.name), model)
+        if pole.positions == "reply":
+            logger.warning(
+                "%r steers only the reply, but this file steers the prompt too.", pole.name
+            )
 
     def merge(self, other: "Pack") -> "Pack":
         """Return a pack with the attributes of both. A pack of vectors suits any gate."""

@@ -125,10 +125,17 @@ def resolve(pack: Pack, steer: Steer, schedule: Schedule) -> list[SteeringSpec]:
     return [spec._replace(alpha=spec.alpha * ratios.get(spec.pole, 1)) for spec in specs]
 
 
+def steers_reply(pack: Pack, specs: Sequence[SteeringSpec]) -> bool:
+    """Whether any of these poles was trained to leave the prompt alone."""
+    attributes = list(pack.attributes.values())
+    return any(p.positions == "reply" for spec in specs for p in attributes[spec.attribute].poles)
+
+
 def _is_tuned(pack: Pack, pole: str) -> bool:
     """Whether `fit` or `learn` chose its strength, as the most that the text can bear."""
     attribute, side = pack.find(pole)
     is_learned = any(entry.get("pole") == pole for entry in pack.made)
+    is_learned &= not pack.attributes[attribute].holds
     return is_learned or bool(pack.attributes[attribute].poles[side].calibration)
 
 

@@ -20,6 +20,7 @@ from dlmengine.steering.schedule import (
     checked_weights,
     named_strengths,
     resolve,
+    steers_reply,
 )
 from dlmengine.tasks.guards import Guards
 from dlmengine.tasks.patterns import Pattern, check_length, pattern_for, under_pattern
@@ -103,7 +104,7 @@ def make_task(options: Options, request: Request, index: int = 0) -> Task:
     if codec.spec.mask_id not in ids:
         raise InputError("There is nothing to generate: length is 0 and no [MASK] is given.")
     seed, specs = seed_for(options, request, index), steering_for(options, request)
-    if "positions" not in options.named and _steers_only_replies(options.pack, specs):
+    if "positions" not in options.named and options.pack and steers_reply(options.pack, specs):
         sampling = sampling.model_copy(update={"positions": "reply"})
     overhang = policy.overhang(ids, sampling, codec.spec, options.rules)
     common = prompt, chat, len(head), ids, seed, sampling, specs, codec, options.rules
@@ -148,13 +149,6 @@ def steering_for(options: Options, request: Request | None = None) -> list[Steer
     if isinstance(schedule, str):
         checked_weights(schedule)
     return []
-
-
-def _steers_only_replies(pack: Pack | None, specs: Sequence[SteeringSpec]) -> bool:
-    """Whether one of these poles was trained without touching the prompt."""
-    steered = {spec.pole for spec in specs}
-    poles = (pole for each in pack.attributes.values() for pole in each.poles) if pack else ()
-    return any(pole.name in steered and pole.positions == "reply" for pole in poles)
 
 
 def _encoded(options: Options, prompt: Any) -> Encoded:

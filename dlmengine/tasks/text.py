@@ -107,7 +107,9 @@ class Codec:
             return Encoded(given, [self.spec.start_id], False)
         return Encoded(given, self._opened_once(given, self.opening), False)
 
-    def chat_with_reply(self, messages: Sequence[Any]) -> tuple[list[int], int]:
+    def chat_with_reply(
+        self, messages: Sequence[Any], variables: Mapping[str, Any] = {}
+    ) -> tuple[list[int], int]:
         """A chat's ids up to its last end-of-turn token, and where its last message begins.
 
         The ids before that are the prompt that `generate` makes of the earlier messages.
@@ -116,8 +118,10 @@ class Codec:
         if len(checked) < 2 or checked[-1]["role"] != "assistant":
             raise InputError("A chat to learn from has a question, and ends with the assistant.")
         *earlier, reply = checked
-        prompt = self._render(self._escaped(earlier), True)
-        whole = self._render([*self._escaped(earlier), {"role": "assistant", "content": REPLY}])
+        prompt = self._render(self._escaped(earlier), True, variables)
+        whole = self._render(
+            [*self._escaped(earlier), {"role": "assistant", "content": REPLY}], False, variables
+        )
         before, is_shown, after = whole.partition(REPLY)
         if not is_shown:
             raise InputError("The chat template leaves out the last message.")
