@@ -21,6 +21,7 @@ from dlmengine.bench.timing import ratio, turn_order
 from dlmengine.bench.workload import HOOKS, OURS, PUBLISHED, Workload, run_interleaved
 from dlmengine.cli import app
 from dlmengine.errors import InputError, NumericError
+from dlmengine.steering.pack import Pack
 
 CPU, STEER = torch.device("cpu"), list(hooks.ATTRIBUTES)
 
@@ -274,10 +275,45 @@ def test_bad_input_is_named(tiny, arguments, message):
         run.bench(**{"model": str(tiny["roberta"]), "device": "cpu"} | arguments)
 
 
-def test_a_pack_is_used_unless_the_hooks_cannot_match_it(tmp_path):
-    for gate in ("relu", "linear"):
-        random_pack(gate=gate).save(tmp_path / gate)
-    own = load_setup(str(DATA / "mdlm"), str(tmp_path / "relu"), "cpu")
-    assert own.steer == ["positive", "sports", "formal"] and not own.has_random_pack
-    with pytest.raises(InputError, match="they use the relu gate"):
-        load_setup(str(DATA / "mdlm"), str(tmp_path / "linear"), "cpu")
+VECTORS = Pack.from_vectors({"mine": {1: torch.arange(32.0) / 9 - 2}})
+
+
+@pytest.mark.parametrize(
+    ("pack", "hooks"),
+    [
+        (random_pack(), [*HOOKS, "transformers-hook"]),
+        (random_pack().merge(VECTORS), [*HOOKS, "transformers-hook"]),
+        (VECTORS, ["vector", "transformers-hook"]),
+        (random_pack(normalization="layer_norm"), []),
+    ],
+)
+def test_any_pack_is_timed_against_the_hooks_that_can_match_it(tiny, tmp_path, pack, hooks):
+    pack.save(tmp_path / "pack")
+    setup = load_setup(str(tiny["roberta"]), str(tmp_path / "pack"), "cpu")
+    workload, always = Workload(setup, length=6), {"unsteered", "fused", "transformers"}
+    assert not setup.has_random_pack
+    assert set(workload.methods) == {*always, "transformers-attach", *hooks}
+    tokens = {name: workload.method(name).run().tokens for name in workload.methods}
+    assert tokens["transformers"] == tokens["unsteered"] != tokens["fused"]
+    for name in tokens.keys() - always - {"vector"}:
+        assert tokens[name] == tokens["fused"], name
+    if "columns" not in hooks:
+        with pytest.raises(InputError, match=r"columns cannot run .* These can: unsteered, fused"):
+            workload.method("columns")
+
+
+@pytest.mark.parametrize(
+    ("times", "words"),
+    [
+        ([0.99, 1.01] * 3, "vector, is as fast as the op, within"),
+        ([1.1] * 6, "vector, takes 1.100"),
+    ],
+)
+def test_the_verdict_names_the_cheapest_rival(times, words):
+    def method(seconds):
+        return dict.fromkeys(
+            ("against_unsteered", "against_fused"), ratio(seconds, [1] * 6)._asdict()
+        )
+
+    methods = {"fused": method([1] * 6), "columns": method([2] * 6), "vector": method(times)}
+    assert f"The cheapest rival, {words}" in verdict({"methods": methods, "modes": {}})

@@ -71,7 +71,7 @@ def peer():
     """Its edit equals the op's, and without noise it writes the engine's very tokens."""
     from transformers import RobertaForMaskedLM
 
-    setup = load_setup(device="cpu")
+    setup = load_setup(None, "roberta-sae", "cpu")
     identity = setup.engine.identity
     model = RobertaForMaskedLM.from_pretrained(identity.id, revision=identity.revision).eval()
     greedy = Workload(setup, length=12, temperature=0.0, **UNGUARDED)

@@ -168,6 +168,20 @@ class VectorHook(Hook):
         return x.add_(self.vector)
 
 
+class FoldedHook(Hook):
+    """For a layer whose rows read nothing: all that they do is one addition."""
+
+    def __init__(
+        self, pack: Pack, steer: Steer, layer: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.gate = pack.gate
+        zeros = torch.zeros(1, 1, pack.width)
+        self.vector = op_edit(pack, steer, layer, zeros.device)(zeros)[0, 0].to(device, dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.add_(self.vector)
+
+
 def check_edit(
     name: str,
     edit: Edit,
@@ -194,8 +208,12 @@ def check_edit(
 
 @contextmanager
 def hooked(blocks: nn.ModuleList, edits: Mapping[int, Edit]) -> Iterator[None]:
-    def as_hook(edit: Edit) -> Callable[[nn.Module, Any, Tensor], Tensor]:
-        return lambda block, inputs, output: edit(output)
+    def as_hook(edit: Edit) -> Callable[[nn.Module, Any, Any], Any]:
+        def hook(block: nn.Module, inputs: Any, output: Any) -> Any:
+            is_tuple = isinstance(output, tuple)  # as in transformers 4
+            return (edit(output[0]), *output[1:]) if is_tuple else edit(output)
+
+        return hook
 
     with ExitStack() as handles:
         for layer, edit in edits.items():

@@ -12,12 +12,19 @@ from typing import Any
 import torch
 
 import dlmengine
-from dlmengine.bench import published
 from dlmengine.bench.memory import peak_bytes
 from dlmengine.bench.modes import MODES, compare_modes, mode_workloads, unsteered_and_fused
 from dlmengine.bench.setup import load_setup
 from dlmengine.bench.timing import ratio, turn_order
-from dlmengine.bench.workload import OURS, PUBLISHED, SEED, Method, Result, Workload
+from dlmengine.bench.workload import (
+    METHODS,
+    PUBLISHED,
+    SEED,
+    TRANSFORMERS,
+    Method,
+    Result,
+    Workload,
+)
 from dlmengine.errors import unknown
 from dlmengine.io.progress import progress
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_LENGTH, MAX_STEPS, whole_number
@@ -30,6 +37,7 @@ MAX_ROUNDS = 1_000
 # Unless told, take the paper's 20 rounds, or as many as fit in these seconds, but at least 3.
 PAPER_ROUNDS, MIN_ROUNDS, SECONDS = 20, 3, 90
 LONG_SECONDS = 900
+LEAST_CONFIDENCE = 0.9  # of an interval that is to show a difference: five rounds
 
 
 def bench(
@@ -45,7 +53,7 @@ def bench(
 
     If any methods or modes are named, only those are timed.
     """
-    for kind, names, known in (("mode", modes, MODES), ("method", methods, OURS + PUBLISHED)):
+    for kind, names, known in (("mode", modes, MODES), ("method", methods, METHODS)):
         if wrong := [name for name in names if name not in known]:
             raise unknown(kind, wrong[0], known)
     whole_number("batch size", batch_size, 1, MAX_BATCH_SIZE)
@@ -59,11 +67,10 @@ def bench(
 
     setup = load_setup(**loading)
     workload = Workload(setup, batch_size, **sampling)
-    has_published = setup.engine.model.spec.family in published.SAMPLERS
-    wanted = methods if methods or modes else OURS + (PUBLISHED if has_published else ())
+    wanted = methods if methods or modes else workload.methods
     by_mode = {} if methods and not modes else mode_workloads(workload, modes)
     logger.info("Checking the baselines, and timing a few steps of each method")
-    chosen = {name: workload.method(name) for name in OURS + PUBLISHED if name in wanted}
+    chosen = {name: workload.method(name) for name in METHODS if name in wanted}
     timed = [
         *chosen.values(),
         *(m for mode in by_mode.values() for m in unsteered_and_fused(mode).values()),
@@ -180,6 +187,8 @@ def _summary(name: str, results: Mapping[str, Sequence[Result]]) -> dict[str, An
     own = results[name]
     seconds = [result.seconds for result in own]
 
+    baseline = name.partition("-")[0] if name in PUBLISHED + TRANSFORMERS else "unsteered"
+
     def against(other: str) -> dict[str, float] | None:
         if other == name or other not in results:
             return None
@@ -187,7 +196,7 @@ def _summary(name: str, results: Mapping[str, Sequence[Result]]) -> dict[str, An
 
     return {
         "median_seconds": statistics.median(seconds),
-        "against_unsteered": against("published" if name in PUBLISHED else "unsteered"),
+        "against_unsteered": against(baseline),
         "against_fused": against("fused"),
         "tokens_per_second": sum(map(len, own[0].tokens)) / statistics.median(seconds),
         "forward_passes": statistics.median(result.passes for result in own),
@@ -218,7 +227,20 @@ def verdict(report: Mapping[str, Any]) -> str:
                 f", and the fastest mode, {best}, is {gain['median']:.1f} times as fast as the "
                 "default but changes the text"
             )
-    return sentence + "."
+    return f"{sentence}. {_against_the_cheapest_rival(methods)}".strip()
+
+
+def _against_the_cheapest_rival(methods: Mapping[str, Any]) -> str:
+    # attach runs our op, and the other names are of unsteered runs.
+    others = {"unsteered", "fused", "published", "transformers", "transformers-attach"}
+    rivals = {name: m["against_fused"] for name, m in methods.items() if name not in others}
+    if not rivals or "fused" not in methods:
+        return ""
+    name = min(rivals, key=lambda name: rivals[name]["median"])
+    time = rivals[name]
+    if time["low"] <= 1 <= time["high"] or time["confidence"] < LEAST_CONFIDENCE:
+        return f"The cheapest rival, {name}, is as fast as the op, within this run's noise."
+    return f"The cheapest rival, {name}, takes {time['median']:.3f} times the op's time."
 
 
 def _overhead(methods: Mapping[str, Any], name: str) -> Mapping[str, float] | None:

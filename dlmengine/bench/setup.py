@@ -16,6 +16,8 @@ from dlmengine.backbones.families import parsed
 from dlmengine.bench.hooks import random_pack
 from dlmengine.engine import Engine, random_engine
 from dlmengine.errors import InputError, NumericError, unknown
+from dlmengine.hosted import Hosted
+from dlmengine.io.files import reading
 from dlmengine.layers.linear import Linear, onednn_serves
 from dlmengine.limits import whole_number
 from dlmengine.loading.backbone import load_backbone, random_backbone
@@ -24,6 +26,7 @@ from dlmengine.loading.opening import open_checkpoint
 from dlmengine.loading.recipe import Recipe, load_recipe, locate, recipe_names
 from dlmengine.steering import Pack
 
+IN_TRANSFORMERS = {"roberta": "AutoModelForMaskedLM", "causal": "AutoModelForCausalLM"}
 DEPTH_KEYS = ("num_hidden_layers", "n_layers", "n_blocks")
 
 
@@ -34,6 +37,31 @@ class Setup:
     label: str  # says so if the weights are random or the model is cut down
     has_random_pack: bool
     load_unpacked: Callable[[], Backbone]
+    folder: Path | None = None  # of the checkpoint, if transformers can load it
+
+    @property
+    def hook_kinds(self) -> list[str]:
+        """Those that can stand in for this pack, the one that equals it first."""
+        pack = self.pack
+        vector = [] if any(a.holds for a in pack.attributes.values()) else ["vector"]
+        is_plain = all(layer.normalization == "none" for layer in pack.layers.values())
+        return (
+            ["columns", "dictionary", *vector]
+            if pack.gate == "relu" and is_plain
+            else vector * is_plain
+        )
+
+    @cached_property
+    def in_transformers(self) -> Engine:
+        """Our sampler on transformers' forward pass, in floats."""
+        import transformers
+
+        engine, spec = self.engine, self.engine.model.spec
+        kind = getattr(transformers, IN_TRANSFORMERS[spec.family])
+        with reading(f"{self.label} with transformers"):
+            model = kind.from_pretrained(self.folder, dtype=engine.dtype, trust_remote_code=False)
+        hosted = Hosted(model.to(engine.device).requires_grad_(False), spec)
+        return Engine(hosted, engine.identity, engine.tokenizer, chat=engine.sampling.chat)
 
     @property
     def steer(self) -> list[str]:
@@ -75,9 +103,10 @@ def load_setup(
     precision = choose_dtype(dtype, place)
     if graphs and place.type != "cuda":
         raise InputError(f"CUDA graphs need a CUDA device, not {place}.")
-    given = None if pack is None else _checked_for_hooks(Pack.load(pack))
-    overrides = options.get("recipe"), options.get("mask_id")
+    given = None if pack is None else Pack.load(pack)
+    overrides = [options.get(name) for name in ("recipe", "mask_id", "block_size", "base")]
 
+    folder = None
     if random_weights:
         config, label = _random_config(model, depth, *overrides)
         engine = random_engine(config, place, precision, graphs, options.get("weights"))
@@ -93,14 +122,16 @@ def load_setup(
             model, given, place, precision, revision=revision, graphs=graphs, **options
         )
         label = engine.identity.id
+        checkpoint = open_checkpoint(model, engine.identity.revision, *overrides)[0]
+        if engine.model.spec.family in IN_TRANSFORMERS and checkpoint.base is checkpoint:
+            folder = checkpoint.folder
 
         def load_unpacked() -> Backbone:
-            checkpoint = open_checkpoint(model, engine.identity.revision, *overrides)[0]
             return load_backbone(checkpoint, place, precision, tuned=False)[0]
 
     spec = engine.model.spec
     chosen = engine.pack or random_pack(spec.width, steered_layers(engine.recipe, spec.depth))
-    return Setup(engine, _checked_for_hooks(chosen), label, engine.pack is None, load_unpacked)
+    return Setup(engine, chosen, label, engine.pack is None, load_unpacked, folder)
 
 
 def steered_layers(recipe: Recipe, depth: int) -> list[int]:
@@ -135,26 +166,17 @@ def _shift_logits(model: Backbone, offset: float) -> Backbone:
     return model
 
 
-def _checked_for_hooks(pack: Pack) -> Pack:
-    if pack.gate != "relu" or any(layer.normalization != "none" for layer in pack.layers.values()):
-        raise InputError(
-            f"The hooks cannot match {pack.name}: they use the relu gate on states as they are. "
-            "Leave the pack out, and random features of the same cost are used."
-        )
-    return pack
-
-
 def _random_config(
-    model: str | None, depth: int | None, recipe: str | None, mask_id: int | None
+    model: str | None, depth: int | None, *overrides: Any
 ) -> tuple[dict[str, Any], str]:
     """The config for random weights, and its label."""
     source = str(locate(model))
     recipes = {each.model: each for each in map(load_recipe, recipe_names())}
     if Path(source).expanduser().is_dir():
-        checkpoint = open_checkpoint(source, None, recipe, mask_id)[0]
+        checkpoint = open_checkpoint(source, None, *overrides)[0]
         name, config = checkpoint.id, checkpoint.config
     elif source in recipes:
-        if (recipe, mask_id) != (None, None):
+        if any(each is not None for each in overrides):
             raise InputError("With random weights, name the recipe as the model.")
         name, config = recipes[source].name, copy.deepcopy(recipes[source].config)
     else:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from dlmengine.bench import published
 from dlmengine.bench.hooks import (
     ColumnsHook,
     DictionaryHook,
+    FoldedHook,
     Hook,
     VectorHook,
     check_edit,
@@ -30,6 +31,7 @@ from dlmengine.layers.passes import Tokens
 from dlmengine.loading.device import free_memory
 from dlmengine.runtime import Row
 from dlmengine.runtime.scheduler import Taps
+from dlmengine.steering import Steering
 from dlmengine.steering.schedule import Steer
 from dlmengine.tasks.requests import Request
 from dlmengine.tasks.task import Options, Task, make_task
@@ -37,6 +39,8 @@ from dlmengine.tasks.task import Options, Task, make_task
 HOOKS = ("dictionary", "columns", "vector")
 OURS = ("unsteered", "fused", *HOOKS)
 PUBLISHED = ("published", *(f"published-{kind}" for kind in HOOKS))
+TRANSFORMERS = ("transformers", "transformers-hook", "transformers-attach")
+METHODS = OURS + PUBLISHED + TRANSFORMERS
 SEED = 42  # Table 20's
 
 # Yields after each forward pass, and returns each row's generated tokens.
@@ -143,8 +147,28 @@ class Workload:
             make_task(options, Request(self.prompt, steer), i) for i, steer in enumerate(each)
         ]
 
+    @property
+    def methods(self) -> list[str]:
+        """Those of METHODS that this model and this pack allow."""
+        setup, kinds = self.setup, self.setup.hook_kinds
+        lacking = {kind for kind in HOOKS if kind not in kinds}
+        lacking |= {f"published-{kind}" for kind in lacking}
+        if self.engine.model.spec.family not in published.SAMPLERS:
+            lacking |= set(PUBLISHED)
+        if setup.folder is None:
+            lacking |= set(TRANSFORMERS)
+        if not kinds or setup.pack.gate == "native":
+            lacking.add("transformers-hook")
+        return [name for name in METHODS if name not in lacking]
+
     def method(self, name: str) -> Method:
-        """One of OURS or PUBLISHED."""
+        if name not in self.methods and name != "published":
+            raise InputError(
+                f"{name} cannot run {self.setup.pack.name} on {self.setup.label}. These can: "
+                f"{', '.join(self.methods)}."
+            )
+        if name in TRANSFORMERS:
+            return self._in_transformers(name)
         if name == "fused":
             return self.ours([self.setup.steer] * self.batch_size)
         kind = name.removeprefix("published").removeprefix("-")
@@ -171,11 +195,26 @@ class Workload:
                 row.check()
             return [row.sample().tokens for row in rows]
 
-        held = sum(hook.bytes for hook in edits.values())
-        if steers:
-            layers = self.setup.pack.layers.values()
-            held += sum(t.nbytes for each in layers for t in (each.w_enc, each.b_enc, each.w_dec))
+        held = sum(hook.bytes for hook in edits.values()) + (self._pack_bytes if steers else 0)
         return Method(start, self.device, self.policy.expected_passes, held)
+
+    def _in_transformers(self, name: str) -> Method:
+        setup, engine = self.setup, self.setup.in_transformers
+        if name != "transformers-attach":
+            hooks = self.hooks(setup.hook_kinds[0]) if name == "transformers-hook" else {}
+            return self.ours(hooks=hooks, engine=engine)
+        steering, plain = Steering(setup.pack, dict.fromkeys(setup.steer)), self.ours(engine=engine)
+
+        def start(seed: int) -> Run:
+            with steering.attach(engine.model.blocks):
+                return (yield from plain.start(seed))
+
+        return replace(plain, start=start, steering_bytes=self._pack_bytes)
+
+    @property
+    def _pack_bytes(self) -> int:
+        layers = self.setup.pack.layers.values()
+        return sum(t.nbytes for each in layers for t in (each.w_enc, each.b_enc, each.w_dec))
 
     def published(self, hooks: Mapping[int, Hook]) -> Method:
         spec = self.engine.model.spec
@@ -209,7 +248,13 @@ class Workload:
                 "columns": ColumnsHook,
                 "vector": VectorHook,
             }
-            made = {n: makers[kind](pack, steer, n, self.device, dtype) for n in pack.layers}
+            made = {
+                # A layer of plain vectors has no dictionary to run.
+                n: (makers[kind] if rows.w_enc.any() else FoldedHook)(
+                    pack, steer, n, self.device, dtype
+                )
+                for n, rows in pack.layers.items()
+            }
             for layer, hook in made.items():
                 check_edit(kind, hook, pack, steer, layer, self.states[layer], dtype)
             self._hooks[kind] = made

@@ -8,10 +8,18 @@ from typer import Option
 from dlmengine.cli import options
 from dlmengine.cli.output import print_table, say
 
-METHODS = (
-    "Time only this method; repeat for more. unsteered, fused, dictionary, columns, vector, and "
-    "for the paper's models published, published-dictionary, published-columns, published-vector."
-)
+LEGEND = {
+    "unsteered": "dlmengine with no steering",
+    "fused": "dlmengine with its op",
+    "dictionary": "dlmengine with the paper's hook, which runs a whole SAE",
+    "columns": "dlmengine with a hook on the selected features",
+    "vector": "dlmengine with a hook that adds one vector, with no clamp",
+    "published": "a rewrite of the authors' sampler, unsteered; published-HOOK adds that hook",
+    "transformers": "our sampler on transformers' forward pass, unsteered",
+    "transformers-hook": "that with the best plain hook for the pack",
+    "transformers-attach": "that with Steering.attach",
+}
+METHODS = f"Time only this method; repeat for more. {', '.join(LEGEND)}, or published-HOOK."
 MODES = "Time only this decoding mode; repeat for more. prefix, dual, threshold or fast."
 MODE_HEADER = ("mode, steered", "tok/s", "× the default's speed", "passes", "× an unsteered pass")
 HEADER = ("method", "s", "× unsteered", "× fused", "tok/s", "passes", "peak MB", "held MB")
@@ -69,7 +77,9 @@ def _print_setting(report: dict[str, Any]) -> None:
     machine, model, given, steering = (
         report[part] for part in ("machine", "model", "arguments", "steering")
     )
-    rounded = f", {given['weights']} weights for every method" if given.get("weights") else ""
+    rounded = (
+        f", {given['weights']} weights for all but transformers" if given.get("weights") else ""
+    )
     say(f"Model:    {model['label']}, {model['dtype']}{rounded}")
     say(f"Machine:  {machine['name']}, {machine['kernel']}, threads: {machine['threads']}")
     say(
@@ -128,7 +138,8 @@ def _print_notes(report: dict[str, Any]) -> None:
         say(f"Times are medians, and ratios have {ratio['confidence']:.0%} intervals.")
     if methods:
         say("Memory leaves out the model: peak is a run's own, and held is the steering weights.")
-    if any(name.startswith("published") for name in methods):
-        say("published is a rewrite of the authors' sampler, and the unsteered run of its hooks.")
+        say("× unsteered is against the unsteered run of the same code, and s is seconds.")
+    for name in filter(methods.__contains__, LEGEND):
+        say(f"  {name}: {LEGEND[name]}")
     if report["arguments"]["graphs"]:
         say("Only unsteered and fused replay as graphs. The other methods run eagerly.")

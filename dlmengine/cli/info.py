@@ -89,7 +89,7 @@ def _print_model(model: str | None, pack: "Pack | None", told: dict[str, Any]) -
 def _print_pack(pack: "Pack") -> None:
     from dlmengine.steering.schedule import recommended
 
-    vectors = sum(len(layer.dense_rows) for layer in pack.layers.values())
+    vectors = sum(int((~layer.w_enc.any(1)).sum()) for layer in pack.layers.values())
     features = sum(len(layer.features) for layer in pack.layers.values()) - vectors
     counts = {"features": features, "vectors": vectors}
     held = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
