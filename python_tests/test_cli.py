@@ -276,3 +276,10 @@ def test_idle_threads_spin_little_unless_the_user_has_chosen(chosen, spins):
     with patch.dict(os.environ, chosen, clear=True):
         run("info", "--help")
         assert os.environ.get("GOMP_SPINCOUNT") == spins
+
+
+def test_help_groups_its_options_and_shows_an_example():
+    text = run("generate", "--help").out
+    steering, model = text.index("Steering:"), text.index("Model:")
+    assert steering < text.index("--steer POLE") < model < text.index("--dtype")
+    assert "Examples:\n  dlmengine generate" in text and "list[" not in text and "<str>" not in text

@@ -7,35 +7,22 @@ import io
 import logging
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from dlmengine import __version__
 from dlmengine.cli import bench, doctor, fit, generate, info, learn, report, rewrite, serve, sweep
+from dlmengine.cli.command import Command
 from dlmengine.cli.output import printable
-from dlmengine.errors import Error, InputError
+from dlmengine.errors import Error
 
 EXTRAS = {
+    "gguf": "gguf",
     **dict.fromkeys(("scipy", "sklearn", "pyarrow", "matplotlib"), "fit"),
     **dict.fromkeys(("fastapi", "starlette", "uvicorn", "prometheus_client"), "serve"),
 }
 SPINS = 3000
-
-# Other options take their last value, but a user who repeats one of these means both.
-ONCE = {"--input", "--corpus", "--examples", "--against", "--config", "--pack", "--judge"}
-ONCE |= {"--methods", "--combinations", "--strengths", "--measure", "--layers", "--instruction"}
-
-
-class _Command(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given = self.make_parser(ctx).parse_args(list(args))[2]
-        for option in given:
-            if option.opts[0] in ONCE and not option.multiple and given.count(option) > 1:
-                raise InputError(f"{option.opts[0]} is given twice, and {self.name} takes one.")
-        return super().parse_args(ctx, args)
-
 
 app = typer.Typer(
     help="Steer diffusion language models with sparse-autoencoder features.",
@@ -56,7 +43,7 @@ for command in (
     sweep.sweep,
     report.report,
 ):
-    app.command(cls=_Command)(command)
+    app.command(cls=Command)(command)
 
 
 def _print_version(is_asked: bool) -> None:

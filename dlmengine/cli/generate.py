@@ -49,10 +49,7 @@ def generate(
     loading: dict[str, Any],
     sampling: dict[str, Any],
 ) -> None:
-    """Generate text, steered or not.
-
-    The options from --fast on take their defaults from the model's recipe.
-    """
+    """Generate text, steered or not."""
     whole_number("-n", n, 1, MAX_SAMPLES_PER_PROMPT)
     if seed is not None:
         whole_number("--seed", seed, 0, MAX_SEED)

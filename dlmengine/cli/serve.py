@@ -50,7 +50,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's protocol, with each request steered in its own way.
 
-    The options from --fast on are defaults, for the requests that do not name them.
+    The sampling options are defaults, for the requests that do not name them.
     """
     access = Access(api_key, no_api_key)
     access.check(host)
