@@ -16,6 +16,7 @@ from dlmengine.bench.run import bench
 from dlmengine.errors import InputError
 from dlmengine.fit.pipeline import fit
 from dlmengine.judges import models as judges
+from dlmengine.learning.difference import kl_meter
 
 PACK = random_pack()
 # One for each sampler and each kind of noise.
@@ -47,7 +48,7 @@ def test_a_learned_pole_steers(folder_of, recipe):
         engine.generate("so", steer={"early": strength}, pack=pack, **options)
         for strength in (0, 3)
     )
-    assert steered.tokens != plain.tokens and pack.made[0]["kl"] > 0.1
+    assert steered.tokens != plain.tokens and kl_meter(engine, pack)(1) > 0.1
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -244,7 +244,8 @@ def test_a_job_does_not_resume_on_an_edited_checkpoint(job, tiny_with_tokenizer,
     assert job("--model moved").status == 0
     before = files()
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | change))
-    assert "other weights, config, tokenizer or template" in job("--model moved -n 2").status
+    refusal = job("--model moved --prompt-format plain -n 2").status
+    assert "other weights, config, tokenizer or template" in refusal
     assert files() == before
 
 
