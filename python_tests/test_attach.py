@@ -182,6 +182,9 @@ def test_a_pack_that_is_tied_to_a_model_fits_only_that_one(llama, tmp_path):
         with pytest.raises(InputError, match=f"made for another model: {identity.id}"):
             Steering(pack).attach(model)
         Steering(pack.for_any_model()).attach(model).close()
+    for other_shape in ({"num_hidden_layers": 1}, {"hidden_size": 16}):
+        with pytest.raises(InputError, match="made for another model"):
+            Steering(tied).attach(tiny_model("GPT2LMHeadModel", **other_shape))
 
 
 @pytest.mark.gpu

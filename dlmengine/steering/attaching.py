@@ -47,7 +47,9 @@ def blocks_of(model: nn.Module | Blocks, width: int, deepest: int) -> list[nn.Mo
 
 def check_model(model: Any, pack: Pack) -> None:
     """Refuse a transformers model other than the pack's own. A list of blocks cannot be told."""
-    if pack.model is None or not hasattr(model, "get_input_embeddings"):
+    if pack.model is None or not (
+        hasattr(model, "get_input_embeddings") and hasattr(model, "config")
+    ):
         return
     wanted, table = pack.model.embedding_sample, model.get_input_embeddings().weight
     if wanted is None:

@@ -81,8 +81,8 @@ class Steering(Constants):
         """
         if prompt_length is not None:
             whole_number("prompt_length", prompt_length, 1, MAX_LENGTH)
-        blocks = blocks_of(model, self._width, max(self._layers))
         check_model(model, self._pack)
+        blocks = blocks_of(model, self._width, max(self._layers))
         steered = {layer: blocks[layer] for layer in self._layers}
         devices = {
             layer: device
