@@ -59,8 +59,8 @@ class Spec:
 
     def positions(self, ids: Any, is_real: Any) -> Any:
         """Each token's, from 0, for arrays or tensors [B, L]. Padding has -1."""
-        # A framed model knows its padding by the id, wherever that stands.
-        counted = is_real & (ids != self.pad_id) if self.frame else is_real
+        # RoBERTa knows its padding by the id, wherever that stands.
+        counted = is_real & (ids != self.pad_id) if self.frame and not self.is_rotary else is_real
         return counted.cumsum(1) * counted - 1
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dlmengine.backbones import dit, gemma, llada2, llama_configs, roberta
+from dlmengine.backbones import dit, gemma, llada2, llama_configs, modernbert, roberta
 from dlmengine.backbones.base import Backbone
 from dlmengine.backbones.config import ModelConfig
 from dlmengine.backbones.weights import Weights
@@ -12,6 +12,7 @@ from dlmengine.errors import LoadError, validate
 # By `model_type`, in lower case.
 CONFIGS: dict[str, type[ModelConfig]] = {
     "roberta": roberta.Config,
+    "modernbert": modernbert.Config,
     "mdlm": dit.Config,
     "sedd": dit.SeddConfig,
     "llada": llama_configs.Llada,

@@ -26,7 +26,10 @@ from dlmengine.loading.opening import open_checkpoint
 from dlmengine.loading.recipe import Recipe, load_recipe, locate, recipe_names
 from dlmengine.steering import Pack
 
-IN_TRANSFORMERS = {"roberta": "AutoModelForMaskedLM", "causal": "AutoModelForCausalLM"}
+IN_TRANSFORMERS = {
+    **dict.fromkeys(("roberta", "modernbert", "modernbert-chat"), "AutoModelForMaskedLM"),
+    "causal": "AutoModelForCausalLM",
+}
 DEPTH_KEYS = ("num_hidden_layers", "n_layers", "n_blocks")
 
 

@@ -21,7 +21,7 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, epsilon: float) -> None:
         super().__init__()
         self.weight, self.bias, self.epsilon = weight, bias, epsilon
 

@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
     among: Tensor | None = None  # if they are only some of the pass's tokens, which
     steered: Tensor | None = None  # [B, L]
     reach: Tensor | None = None  # [B, L]: how many of its lane's keys each one sees; None is all
-    anchor: Tensor | None = None  # [B, L]: the first key of each one's own block
+    anchor: Tensor | None = None  # [B, L]: the key that each one's window counts back from
     is_canvas: Tensor | None = None  # shaped as the states are; false where they are read causally
     # Each lane's queries and keys, given where they are so uneven that lanes attend one by one.
     lanes: Sequence[Sequence[int]] | None = None
@@ -87,3 +87,4 @@ class Context(NamedTuple):
     queries: Tokens  # those shown or, from the last block on, those wanted
     rotation: Tensor | None = None
     modulation: Sequence[Tensor] = ()  # the DiT's adaLN outputs, each [B or 1, 1, d]
+    local_rotation: Tensor | None = None  # ModernBERT's, for the blocks that have a window

@@ -37,6 +37,7 @@ class Recipe(BaseModel):
     tokenizer_class: str  # used where there is no tokenizer.json
     text_start: int | None = None  # a token put before a text prompt
     end_of_turn: str | None = None  # if given, it and the mask are looked up in the tokenizer
+    chat_template: str | None = None  # for checkpoints that have none
     template: dict[str, Any] = {}  # variables for the chat template
     sampling: Sampling
     chat_sampling: dict[str, Any] = {}  # what differs for a checkpoint that is tuned for chat
@@ -54,7 +55,8 @@ class Recipe(BaseModel):
         return parsed(self.config).spec()
 
     def is_named(self, name: str) -> bool:
-        return name == self.name or any(part.casefold() in name for part in self.names)
+        is_published = name == self.name or self.is_chat_model(name) is not None
+        return is_published or any(part.casefold() in name for part in self.names)
 
     def is_chat_model(self, name: str) -> bool | None:
         """None for a name that is not a published one."""

@@ -33,9 +33,11 @@ def load_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Any:
     library.addFilter(_is_not_about_the_class)
     try:
         with reading(f"the tokenizer in {folder}"):
-            return kind.from_pretrained(folder, **_for_transformers_4(folder))
+            tokenizer = kind.from_pretrained(folder, **_for_transformers_4(folder))
     finally:
         library.removeFilter(_is_not_about_the_class)
+    tokenizer.chat_template = tokenizer.chat_template or recipe.chat_template
+    return tokenizer
 
 
 def _family_tokenizer(checkpoint: Checkpoint, recipe: Recipe) -> Path | None:
@@ -100,6 +102,8 @@ def is_chat_tuned(
         return False
     if (known := recipe.is_chat_model(checkpoint.name)) is not None:
         return known
+    if recipe.chat_template:  # such a recipe is for chat models alone
+        return True
     # The base checkpoints of Llama and SmolLM have no template.
     if recipe.is_chat_model(checkpoint.base.name) or model_type(config) == "llama":
         return True

@@ -30,6 +30,7 @@ class Rules(BaseModel):
     removes_noise: bool = True  # in a pass after the last step; otherwise that step reveals all
     has_scores: bool = False  # whether the logits are SEDD's ratios
     top_k_first: bool = False  # whether top_p measures only what top_k has left
+    reply_ends: tuple[str, ...] = ()  # plain text that ends a chat's reply, as an end token does
 
     # For models that attend by blocks.
     blocks_from: Literal["start", "prompt"] = "start"  # position 0, or the end of the prompt

@@ -88,6 +88,8 @@ def make_task(options: Options, request: Request, index: int = 0) -> Task:
     check_stops(sampling, codec)
     prompt, head, chat = _encoded(options, request.prompt)
     _check_keywords(sampling, {*options.named, *own}, codec, chat)
+    if chat and not sampling.ban_eos:
+        sampling = sampling.model_copy(update={"stop": sampling.stop + options.rules.reply_ends})
     policy, length = POLICIES[sampling.sampler], _length(options, request, head)
     space_at = None
     if length and not chat and ends_in_space(prompt, codec):
