@@ -64,10 +64,10 @@ def logits_of(engine, pack, tasks, arrivals):
     rows, found, chunks, most = list(map(Row, tasks)), defaultdict(list), [], 0
     keep = lambda _, inputs, logits: chunks.append(logits.clone())  # noqa: E731
 
-    def sample_tokens(model, moves, features):
+    def sample_tokens(model, moves, *rest):
         chunks.clear()
         with model.head.register_forward_hook(keep):
-            sampled = batch.sample_tokens(model, moves, features)
+            sampled = batch.sample_tokens(model, moves, *rest)
         parts = torch.cat(chunks).split([len(move.at) for _, move in moves])
         for (policy, _), part in zip(moves, parts, strict=True):
             found[policy].append(part)

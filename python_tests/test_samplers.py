@@ -93,7 +93,7 @@ def blind_moves(policy):
 def draws(engine, count, **keywords):
     at = np.arange(count)
     ask = policy_of(engine, [64, 92], **keywords), Move(at, at, 0, 0, count, 1)
-    return draws_of([ask], engine.device)
+    return draws_of([ask])
 
 
 def assert_follows(outcomes, law):

@@ -100,14 +100,14 @@ def main():
         spent[name] += time.process_time() - start
         return result
 
-    def both(model, rows, features):
+    def both(model, rows, *rest):
         constraints = [policy.constraint for policy, _ in rows]
         for policy, _ in rows:
             policy.constraint = None
-        timed("plain", model, rows, features)
+        timed("plain", model, rows, *rest)
         for (policy, _), constraint in zip(rows, constraints, strict=True):
             policy.constraint = constraint
-        return timed("constrained", model, rows, features)
+        return timed("constrained", model, rows, *rest)
 
     for prompt, form in FORMS:
         keywords = {"regex" if isinstance(form, str) else "schema": form, "fast": arguments.fast}

@@ -12,7 +12,7 @@ from torch import Tensor
 from dlmengine.backbones import Backbone, Spec
 from dlmengine.layers.cache import KVCache
 from dlmengine.layers.passes import Tap, Tokens
-from dlmengine.runtime.assembly import lay_out, make_pass, shape_of
+from dlmengine.runtime.assembly import assemble
 from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.protocol import EngineProtocol
 from dlmengine.runtime.slots import Slots
@@ -137,10 +137,9 @@ class Predictor:
         for c, slots in zip(canvases, _cache_slots(canvases), strict=True):
             window = np.arange(c.start, len(c.ids))
             lanes.append(Lane(c.ids, window, c.read, True, slots, -1, 0, c.time, c.reach))
-        arrays = lay_out(lanes, shape_of(lanes, cache is not None), model.spec)
         held = Slots(model, None)
         held.cache = cache
-        run = make_pass({n: torch.from_numpy(a).to(model.device) for n, a in arrays.items()}, held)
+        run = assemble(lanes, cache is not None, held)
         return model(run._replace(taps=taps)).flatten(0, 1)
 
     def _empty_cache(self, canvases: Sequence[Canvas]) -> KVCache:

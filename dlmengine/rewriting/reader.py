@@ -168,12 +168,10 @@ class Reader:
                 if at := (np.flatnonzero(turns % STRIDE == turn) + len(left)).tolist():
                     whole = left + ids + right
                     masked = [self.mask if p in at else token for p, token in enumerate(whole)]
-                    queries.append(Query(masked, at))
-                    owners.append((index, [whole[p] for p in at]))
-        sums = yield from self._ask(
-            queries, lambda i, log_p: float(log_p[range(len(log_p)), owners[i][1]].sum())
-        )
-        return np.bincount([index for index, _ in owners], sums, len(texts)).tolist()
+                    queries.append(Query(masked, at, labels=[whole[p] for p in at]))
+                    owners.append(index)
+        sums = yield from self._ask(queries, lambda log_p: float(log_p.sum()))
+        return np.bincount(owners, sums, len(texts)).tolist()
 
     def fillings(self, gaps: Sequence[Gap]) -> Asking[list[list[str]]]:
         """Whole words for each gap, written under steering a token at a time from the right."""
@@ -187,7 +185,7 @@ class Reader:
                 ids = left + [self.mask] * (gaps[i].length - step)
                 queries.append(Query(ids + tokens + right, [len(ids) - 1], FILLING))
                 written[i] = []
-            tops = yield from self._ask(queries, lambda _, p: p[0].topk(min(WEIGHED, p.shape[1])))
+            tops = yield from self._ask(queries, lambda p: p[0].topk(min(WEIGHED, p.shape[1])))
             for (i, tokens), (log_p, top) in zip(open_, tops, strict=True):
                 likeliest = dict(zip(top.tolist(), log_p.tolist(), strict=True))
                 best = self._best(gaps[i], likeliest, tokens, sides[i][2])
@@ -249,22 +247,22 @@ class Reader:
         ids = self.opening + ids
         return Query(ids + self.closing, [ids.index(self.mask)], clock)
 
-    def _mean_lean(self, _: int, log_p: Tensor) -> float:
-        lean = float(log_p[0].exp().cpu().numpy() @ self.leans) - self.zero
+    def _mean_lean(self, log_p: Tensor) -> float:
+        lean = float(log_p[0].exp().numpy() @ self.leans) - self.zero
         return lean / self.units[lean > 0]
 
     def _spelt(self, tokens: Sequence[int]) -> str:
         return "".join(map(self.vocabulary.spelling, tokens))
 
-    def _ask(self, queries: Sequence[Query], read: Callable[[int, Tensor], T]) -> Asking[list[T]]:
+    def _ask(self, queries: Sequence[Query], read: Callable[[Tensor], T]) -> Asking[list[T]]:
         """`read` reduces each answer as it comes, as all of them would take much memory."""
         found: list[T] = []
         while (first := len(found)) < len(queries):
             ends = np.cumsum([len(query.ids) for query in queries[first : first + self.size]])
             some = list(queries[first : first + max(int((ends <= self.size).sum()), 1)])
-            found += [read(i, answer) for i, answer in enumerate((yield some), first)]
+            found += map(read, (yield some))
         return found
 
 
-def _only_row(_: int, log_p: Tensor) -> np.ndarray:
-    return log_p[0].cpu().numpy()
+def _only_row(log_p: Tensor) -> np.ndarray:
+    return log_p[0].numpy()

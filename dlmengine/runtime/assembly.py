@@ -1,20 +1,21 @@
 """From the rows' moves to a `Pass`: first as arrays on the host, which a graph can copy in."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dlmengine.backbones import Spec
 from dlmengine.backbones.base import noise_level
+from dlmengine.layers.devices import Arrays, Upload, send
 from dlmengine.layers.passes import Cached, Packing, Pass, Tokens
 from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.rows import Row
 from dlmengine.runtime.slots import SPARE_SLOT, UNSTEERED, Slot, Slots
-
-Arrays = dict[str, np.ndarray]
 
 SCORES_A_CALL = 1 << 15  # about what one more call of attention costs
 
@@ -57,6 +58,23 @@ def shape_of(lanes: Sequence[Lane], is_cached: bool) -> Shape:
     )
 
 
+def assemble(
+    lanes: Sequence[Lane], is_cached: bool, slots: Slots, beside: Sequence[Upload] = ()
+) -> Pass:
+    """The pass on the model's device, after one copy that also takes `beside` there."""
+    shape, device = shape_of(lanes, is_cached), slots.model.device
+    upload = Upload(lay_out(lanes, shape, slots.model.spec))
+    if device.type != "cpu":
+        send([upload, *beside], device)
+    run = make_pass(upload.on(device), slots)
+    sizes = [(len(lane.window), len(lane.ids)) for lane in lanes]
+    padding = shape.lanes * shape.queries * shape.keys - sum(map(math.prod, sizes))
+    if shape.has_reach and padding > shape.lanes * SCORES_A_CALL:
+        # As when a long prompt joins rows that are being written.
+        return run._replace(shown=run.shown._replace(lanes=sizes))
+    return run
+
+
 def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = False) -> Arrays:
     """A static shape may be larger than the lanes need, and always gives the same arrays."""
     grid = shape.lanes, shape.keys
@@ -88,14 +106,10 @@ def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = F
     arrays["wanted.among"] = wanted.laid(shown.sources[wanted.lane, wanted.at - shown.at[:, :1]])
     if shape.has_reach:
         arrays |= _attention_by_blocks(lanes, shape, spec, shown, wanted)
-        sizes = np.array([(len(lane.window), len(lane.ids)) for lane in lanes])
-        padding = shape.lanes * shape.queries * shape.keys - sizes.prod(1).sum()
-        if not is_static and padding > shape.lanes * SCORES_A_CALL:
-            arrays["shown.lanes"] = sizes  # as when a long prompt joins rows that are being written
     elif shape.is_ragged:
         arrays["sees"] = is_key[:, None, None, :]
     if spec.is_timed:
-        arrays["time"] = time
+        arrays["sigma"] = noise_level(torch.from_numpy(time)).float().numpy()
     if shape.is_steered:
         arrays["row"], arrays["step"] = row, step
     if shape.is_cached:
@@ -106,7 +120,7 @@ def lay_out(lanes: Sequence[Lane], shape: Shape, spec: Spec, is_static: bool = F
 
 def make_pass(tensors: Mapping[str, Tensor], slots: Slots) -> Pass:
     def tokens(name: str) -> Tokens:
-        places, lanes = tensors.get(f"{name}.places"), tensors.get(f"{name}.lanes")
+        places = tensors.get(f"{name}.places")
         return Tokens(
             tensors[f"{name}.positions"],
             tensors.get("sees"),
@@ -116,16 +130,14 @@ def make_pass(tensors: Mapping[str, Tensor], slots: Slots) -> Pass:
             tensors.get(f"{name}.reach"),
             tensors.get(f"{name}.anchor"),
             tensors.get(f"{name}.is_canvas"),
-            None if lanes is None else lanes.tolist(),
         )
 
     cached = None
     if "read" in tensors:
         assert slots.cache is not None
         cached = Cached(slots.cache, tensors["written"], tensors["read"])
-    sigma = noise_level(tensors["time"]) if "time" in tensors else None
     taps = [partial(slots.edit, tensors["row"], tensors["step"])] if "row" in tensors else []
-    shown, wanted = tokens("shown"), tokens("wanted")
+    shown, wanted, sigma = tokens("shown"), tokens("wanted"), tensors.get("sigma")
     return Pass(tensors["ids"], shown, sigma, wanted, cached, taps, tensors.get("feedback"))
 
 

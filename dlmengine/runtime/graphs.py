@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dlmengine.layers.devices import Upload, send
 from dlmengine.loading.device import free_memory
 from dlmengine.runtime.assembly import Shape, lay_out, make_pass
 from dlmengine.runtime.capture import Capturer
@@ -23,7 +24,7 @@ LEAST_ALPHA = 64, 1024
 
 
 class Recording(NamedTuple):
-    inputs: dict[str, Tensor]
+    inputs: Tensor  # the bytes of all the arrays of a pass
     output: Tensor
     replay: Callable[[], object]
 
@@ -41,33 +42,30 @@ class Graphs:
     def bytes(self) -> int:
         return self._capturer.bytes
 
-    def features(self, lanes: Sequence[Lane], needed: Shape) -> Tensor:
-        """[wanted, d], valid until the next call."""
+    def features(self, lanes: Sequence[Lane], needed: Shape, beside: Sequence[Upload]) -> Tensor:
+        """[wanted, d], valid until the next call. `beside` goes up with the lanes."""
         model = self.slots.model
         if self._version != self.slots.version:
             self._forget()
         fitting = [shape for shape in self.recordings if serves(shape, needed)]
         shape = min(fitting, key=lambda shape: shape.tokens, default=None)
         shape = shape or bucket(needed, model.spec.max_length)
-        inputs = {
-            n: torch.from_numpy(a) for n, a in lay_out(lanes, shape, model.spec, True).items()
-        }
+        arrays = lay_out(lanes, shape, model.spec, True)
         if not fitting:
-            self._record(shape, inputs)
+            self._record(shape, Upload(arrays))
         recording = self.recordings[shape]
-        for name, buffer in recording.inputs.items():
-            buffer.copy_(inputs[name])
+        sent = send([Upload(arrays), *beside], model.device)
+        recording.inputs.copy_(sent[: len(recording.inputs)])
         recording.replay()
         return recording.output[0, : needed.wanted]
 
-    def _record(self, shape: Shape, first: dict[str, Tensor]) -> None:
+    def _record(self, shape: Shape, first: Upload) -> None:
         model = self.slots.model
         if self.bytes > free_memory(model.device):
             self._forget()  # they hold more than half of what the model has left
-        inputs = {name: tensor.to(model.device, copy=True) for name, tensor in first.items()}
-        size = 1, shape.wanted, model.spec.width
+        inputs, size = send([first], model.device), (1, shape.wanted, model.spec.width)
         output = torch.empty(size, device=model.device, dtype=model.dtype)
-        replay = self._capturer(lambda: output.copy_(model(make_pass(inputs, self.slots))))
+        replay = self._capturer(lambda: output.copy_(model(make_pass(first.sent, self.slots))))
         self.recordings[shape] = Recording(inputs, output, replay)
 
     def _forget(self) -> None:

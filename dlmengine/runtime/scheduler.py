@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from dlmengine.errors import Error, FaultError, InputError, NumericError
+from dlmengine.layers.devices import Upload
 from dlmengine.layers.passes import Tap
-from dlmengine.runtime.assembly import lanes_of, lay_out, make_pass, shape_of
+from dlmengine.runtime.assembly import assemble, lanes_of, shape_of
 from dlmengine.runtime.graphs import Graphs
 from dlmengine.runtime.lanes import Lane
-from dlmengine.runtime.queries import QueryRow
+from dlmengine.runtime.queries import QueryRow, answers, labels_of
 from dlmengine.runtime.rows import Row
 from dlmengine.runtime.slots import Slot, Slots
 from dlmengine.samplers import SampledTokens
-from dlmengine.samplers.batch import sample_tokens
+from dlmengine.samplers.batch import DrawPlan, sample_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,9 @@ MOST_PADDING = 3
 # doubles the wait, so a lasting one costs few failed passes.
 PASSES_BEFORE_GROWTH = 64
 MOST_OVERTAKEN = 256  # waiting rows that are looked through for a short one, at each pass
+
+# Of a pass, for one row: its tokens or its queries' answers. None if they are not finite.
+Result = SampledTokens | list[Tensor] | None
 
 
 class RowTooLargeError(Error, torch.OutOfMemoryError):
@@ -170,36 +174,39 @@ class Scheduler:
         self.waiting.remove(row)
 
     @torch.inference_mode()
-    def features(self, rows: Sequence[Row], is_steered: bool = True) -> Tensor:
-        """The head's input at the positions of each row's move, end to end."""
+    def features(
+        self, rows: Sequence[Row], is_steered: bool = True, beside: Sequence[Upload] = ()
+    ) -> Tensor:
+        """The head's input at the positions of each row's move, end to end.
+
+        `beside` goes to the device in the same copy as the pass.
+        """
         lanes = [lane for row in rows for lane in lanes_of(row, self.running[row], is_steered)]
         slots = {row: self.running[row] for row in rows}
         with self.slots.sharing(lanes, slots, is_on=not self.taps.all_tokens) as lanes:
             uses_cache = any(row.policy.uses_cache for row in rows)
-            return _by_position(rows, self._forward(lanes, uses_cache))
+            return _by_position(rows, self._forward(lanes, uses_cache, beside))
 
-    def _forward(self, lanes: list[Lane], uses_cache: bool) -> Tensor:
-        shape, taps = shape_of(lanes, uses_cache), self.taps
+    def _forward(self, lanes: list[Lane], uses_cache: bool, beside: Sequence[Upload]) -> Tensor:
         if self.graphs is not None:
-            return self.graphs.features(lanes, shape)
-        arrays, device = lay_out(lanes, shape, self.model.spec), self.model.device
-        run = make_pass({n: torch.from_numpy(a).to(device) for n, a in arrays.items()}, self.slots)
+            return self.graphs.features(lanes, shape_of(lanes, uses_cache), beside)
+        run, taps = assemble(lanes, uses_cache, self.slots, beside), self.taps
         run = run._replace(taps=[*taps.before, *run.taps, *taps.after])
         if not taps.all_tokens:
             return self.model(run).flatten(0, 1)
         assert run.wanted is not None
         return run.wanted.pick(self.model(run._replace(wanted=None))).flatten(0, 1)
 
-    def _pass(self, rows: Sequence[Row]) -> list[SampledTokens | Tensor | None]:
+    def _pass(self, rows: Sequence[Row]) -> list[Result]:
         """It changes no row, so it can be run again after a failure."""
         asking = [row for row in rows if isinstance(row, QueryRow)]
         writing = [row for row in rows if not isinstance(row, QueryRow)]
-        found: dict[Row, SampledTokens | Tensor | None] = {}
+        found: dict[Row, Result] = {}
         if asking:  # apart, or their many short lanes would be padded to the longest canvas
             lanes = [lane for row in asking for lane in row.query_lanes(self.running[row])]
-            counts = [sum(len(query.at) for query in row.queries) for row in asking]
-            features = self._forward(lanes, uses_cache=False).clone()  # a graph reuses its output
-            found.update(zip(asking, features.split(counts), strict=True))
+            labels = labels_of(asking)
+            features = self._forward(lanes, False, [labels])
+            found.update(zip(asking, answers(self.model, asking, features, labels), strict=True))
         if writing:
             found.update(zip(writing, self._draw(writing), strict=True))
         return [found[row] for row in rows]
@@ -209,19 +216,20 @@ class Scheduler:
         compared = [row for row in rows if row.is_steered_now] if compare else []
         # The unsteered pass comes first, so that a cache keeps the steered one's keys.
         plain = _by_row(compared, self.features(compared, is_steered=False)) if compared else {}
-        features = self.features(rows)
+        plan = DrawPlan.of(moves := [(row.policy, row.move) for row in rows])
+        features = self.features(rows, beside=[plan.table, *plan.adjustments])
         if compare:
             for row, own in _by_row(rows, features).items():
                 if row in plain:
                     compare(row, own, plain[row])
-        return sample_tokens(self.model, [(row.policy, row.move) for row in rows], features)
+        return sample_tokens(self.model, moves, features, plan)
 
-    def _advance(self, row: Row, result: SampledTokens | Tensor | None) -> None:
+    def _advance(self, row: Row, result: Result) -> None:
         if isinstance(result, SampledTokens):
             row.advance(result)
-        elif result is not None and (logits := self.model.head(result).float()).sum().isfinite():
+        elif result is not None:
             assert isinstance(row, QueryRow)
-            row.answer(logits)
+            row.answer(result)
         else:
             dtype = str(self.model.dtype).removeprefix("torch.")
             cure = "Lower the steering strength" if row.task.specs else "Check the model's weights"

@@ -39,9 +39,11 @@ class Analytic(Policy):
     def draw(self, logits: Tensor, draws: tokens.Draws) -> tuple[Tensor, Tensor]:
         rate = draws.column("rate")[:, 0]
         fires = (draws.uniform(Purpose.REVEAL) < reveal_probability(logits, rate)) | rate.isinf()
+        if not logits.is_cpu:  # drawing them all costs a GPU less than a wait to learn which fire
+            return tokens.draw(logits, draws)[0], fires.double()
         drawn = torch.zeros_like(fires, dtype=torch.int64)
         if fires.any():
-            drawn[fires] = tokens.draw(logits[fires], draws[fires.cpu().numpy()])[0]
+            drawn[fires] = tokens.draw(logits[fires], draws[fires.numpy()])[0]
         return drawn, fires.double()
 
 

@@ -1,6 +1,6 @@
 """What a sampler is to the scheduler: a generator that asks for passes and fills its canvas."""
 
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dlmengine.backbones import Spec
 from dlmengine.errors import InputError
+from dlmengine.layers.devices import Arrays
 from dlmengine.limits import MAX_STEPS
 from dlmengine.samplers.constraint import Constraint
 from dlmengine.samplers.tokens import OPEN, Draws, draw
@@ -121,17 +122,29 @@ class Policy:
         """The tokens that `draw` is only to score."""
         return OPEN
 
-    def adjust(self, logits: Tensor) -> None:
-        """Apply the row's own penalty and biases to some of its logits [N, V], in place."""
-        if (penalty := self.sampling.repetition_penalty) != 1:
-            seen = torch.from_numpy(np.unique(self.canvas[: self.settled])).to(logits.device)
-            own = logits[:, seen]
-            logits[:, seen] = torch.where(own > 0, own / penalty, own * penalty)
+    def adjustments(self) -> Arrays:
+        """What `adjust` needs on the logits' device. It is empty if there is nothing to adjust."""
+        arrays: Arrays = {}
+        if self.sampling.repetition_penalty != 1:
+            arrays["seen"] = np.unique(self.canvas[: self.settled])
         if bias := self.sampling.logit_bias:
-            logits[:, list(bias)] += logits.new_tensor(list(bias.values()))
+            arrays["biased"] = np.array(list(bias))
+            arrays["bias"] = np.array(list(bias.values()), np.float32)
+        return arrays
+
+    def adjust(self, logits: Tensor, adjustments: Mapping[str, Tensor]) -> None:
+        """Apply the row's own penalty and biases to some of its logits [N, V], in place."""
+        if (seen := adjustments.get("seen")) is not None:
+            own, penalty = logits[:, seen], self.sampling.repetition_penalty
+            logits[:, seen] = torch.where(own > 0, own / penalty, own * penalty)
+        if "bias" in adjustments:
+            logits[:, adjustments["biased"]] += adjustments["bias"]
 
     def constrain(self, move: Move, logits: Tensor, draws: Draws) -> None:
-        """Leave `draw` only tokens that fit the pattern together, by changing its arguments."""
+        """Leave `draw` only tokens that fit the pattern together, by changing its arguments.
+
+        Those are on the CPU, whatever the model's device.
+        """
         assert self.constraint is not None
         self.constraint.condition(self.canvas, move.at, logits, draws, self.redraw)
 
@@ -165,8 +178,9 @@ class Policy:
     def kind(self, move: Move) -> Hashable:
         """All that `draw` reads of the row itself. Rows that agree in it are drawn together."""
         s = self.sampling
-        # Not needed for the result, but one row's filter would cost the others a sort.
-        filters = s.top_k is None, s.top_p is None
+        # Not needed for the result, but one row's filter would cost the others a sort, and its
+        # pattern would take them to the CPU.
+        filters = s.top_k is None, s.top_p is None, self.constraint is None
         is_greedy = move.is_greedy or s.temperature == 0
         sampler: type = type(self)
         return sampler, is_greedy, s.order, s.order_temperature, self.barred, s.eos_last, filters

@@ -14,10 +14,8 @@ ROOM_FOR_TIES = 30
 
 # A position's `token` is OPEN, unless it is decided already and only its score is wanted.
 OPEN = -1
-DRAW = np.dtype(
-    [(name, np.int64) for name in ("seed", "step", "position", "top_k", "token")]
-    + [(name, np.float64) for name in ("temperature", "top_p", "rate")]
-)
+WHOLE, REAL = ("seed", "step", "position", "top_k", "token"), ("temperature", "top_p", "rate")
+DRAW = np.dtype([(name, np.int64) for name in WHOLE] + [(name, np.float64) for name in REAL])
 
 
 @dataclass(frozen=True)
@@ -25,10 +23,10 @@ class Draws:
     """What each of N positions is drawn with. Their temperatures are all 0, or none is."""
 
     table: np.ndarray  # of DRAW
-    device: torch.device
+    uploaded: Tensor | None = None  # the table as int64 [N, fields], unless the draw is the CPU's
 
     def __getitem__(self, some: slice | np.ndarray) -> "Draws":
-        return Draws(self.table[some], self.device)
+        return Draws(self.table[some], None if self.uploaded is None else self.uploaded[some])
 
     @property
     def is_greedy(self) -> bool:
@@ -41,14 +39,17 @@ class Draws:
         return decided.where(decided != OPEN, drawn)
 
     def column(self, name: str) -> Tensor:
-        return self._host(name)[:, None].to(self.device)
+        return self._field(name)[:, None]
 
     def uniform(self, purpose: Purpose) -> Tensor:
-        seed, step, position = map(self._host, ("seed", "step", "position"))
-        return uniform(seed_key(seed), purpose, step, position).to(self.device)
+        seed, step, position = map(self._field, ("seed", "step", "position"))
+        return uniform(seed_key(seed), purpose, step, position)
 
-    def _host(self, name: str) -> Tensor:
-        return torch.from_numpy(self.table[name].copy())
+    def _field(self, name: str) -> Tensor:
+        if self.uploaded is None:
+            return torch.from_numpy(self.table[name].copy())
+        field = self.uploaded[:, (WHOLE + REAL).index(name)]
+        return field.view(torch.float64) if name in REAL else field
 
 
 class Choices(NamedTuple):
@@ -76,8 +77,9 @@ def choices(logits: Tensor, draws: Draws) -> Choices:
         mass = _weights(ranked, peak, temperature).cumsum(1)
         last = last.minimum(((mass <= top_p * total) | (top_p == 1)).sum(1, keepdim=True))
     floor = ranked.gather(1, last)
-    if ranked.shape[1] < vocabulary and bool((ranked[:, -1:] < floor).all()):
-        # All that is kept is among `ranked`, so the rest of the vocabulary needs no float64 pass.
+    # If all that is kept is among `ranked`, the rest of the vocabulary needs no float64 pass. To
+    # learn that from a GPU would take a wait.
+    if logits.is_cpu and ranked.shape[1] < vocabulary and bool((ranked[:, -1:] < floor).all()):
         ids, order = ids.sort(1)
         ranked = ranked.gather(1, order)
         return Choices(_weights(ranked, peak, temperature) * (ranked >= floor), ids)
