@@ -20,7 +20,7 @@ from dlmengine.layers.passes import Tokens
 from dlmengine.learning.learn import learn
 from dlmengine.limits import MAX_BATCH_SIZE, MAX_SEED, whole_number
 from dlmengine.loading.backbone import choose_format, load_backbone, random_backbone
-from dlmengine.loading.device import choose_device, choose_dtype
+from dlmengine.loading.device import choose_device, choose_dtype, say_if_folded
 from dlmengine.loading.digest import CheckpointDigest
 from dlmengine.loading.opening import check_graphs, open_checkpoint
 from dlmengine.loading.recipe import load_recipe
@@ -114,7 +114,7 @@ class Engine:
     ) -> "Engine":
         """Load a folder, a hub id, or a name from docs/models.md. The default is roberta.
 
-        The default is CUDA in bfloat16 where it can be had, and otherwise the CPU in float32.
+        The default is a GPU in bfloat16 where it can be had, and otherwise the CPU in float32.
         `graphs` replays each forward pass as a CUDA graph. `weights` is int8 or int4, to round
         the matrices while loading: docs/models.md has what that saves and costs. `recipe`,
         `mask_id`, `block_size` and `prompt_format` ("chat" or "plain") are for checkpoints whose
@@ -160,6 +160,7 @@ class Engine:
             files=CheckpointDigest(checkpoint, tokenizer),
         )
         logger.info("Loaded %s on %s in %s", identity.id, place, weights or precision)
+        say_if_folded(place)
         return engine
 
     @property

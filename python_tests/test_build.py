@@ -13,7 +13,8 @@ import torch
 
 from dlmengine import _C
 from dlmengine.errors import BuildError
-from dlmengine.loading.device import choose_device, choose_dtype
+from dlmengine.loading.device import choose_device, choose_dtype, free_memory, say_if_folded
+from dlmengine.steering import op
 
 ROOT = Path(__file__).parents[1]
 
@@ -105,27 +106,45 @@ def test_the_default_build_serves_a_t4_and_later_in_a_dtype_that_it_has(card, ca
         ((12, 0), "compute_100f"),
     ],
 )
-def test_a_card_without_code_is_not_chosen_and_the_advice_cures_it(
+def test_a_card_without_code_steers_in_plain_torch_and_the_advice_cures_it(
     build, card, capability, ours, caplog
 ):
     card(capability, ours)
-    assert choose_device(None).type == "cpu"
-    with pytest.raises(BuildError) as refusal:
-        choose_device("cuda")
-    assert str(refusal.value) in caplog.text
+    say_if_folded(device := choose_device(None))
+    assert op.kernel_name(device) == "cuda (plain torch)" and "in plain torch" in caplog.text
     assert ("CUDA 12" in caplog.text) == (capability == (7, 0))
     advice = re.search(r"TORCH_CUDA_ARCH_LIST=(\d+\.\d)", caplog.text)[1]
     card(capability, " ".join(build.parse_archs(advice)))
-    assert choose_device(None).type == "cuda"
+    assert op.why_folded(device) is None
 
 
 @pytest.mark.parametrize(
-    ("capability", "message"), [((6, 0), "needs 7.0 or later"), ((7, 0), "this torch was built")]
+    ("capability", "message"), [((8, 0), "without nvcc.*on PATH"), ((6, 0), "needs 7.0 or later.$")]
 )
-def test_no_rebuild_is_advised_where_none_would_help(card, capability, message):
-    card(capability, "sm_70", torchs="sm_75 sm_90")
-    with pytest.raises(BuildError, match=message):
+def test_a_build_without_nvcc_uses_the_gpu_and_says_what_would_help(card, capability, message):
+    card(capability, ours="")
+    assert (device := choose_device(None)) == torch.device("cuda", 0)
+    assert re.search(message, op.why_folded(device))
+
+
+def test_a_card_that_torch_has_no_code_for_is_not_chosen(card, caplog):
+    card((7, 0), "sm_70", torchs="sm_75 sm_90")
+    assert choose_device(None).type == "cpu"
+    with pytest.raises(BuildError, match="this torch was built") as refusal:
         choose_device("cuda")
+    assert str(refusal.value) in caplog.text
+
+
+def test_apples_gpu_is_chosen_where_there_is_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda _: torch.device("mps"))
+    answers = {"is_available": True, "device_count": 1}
+    answers |= {"recommended_max_memory": 900, "current_allocated_memory": 200}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.mps, name, lambda answer=answer: answer)
+    assert (device := choose_device(None)) == choose_device("mps") == torch.device("mps", 0)
+    assert (choose_dtype(None, device), free_memory(device)) == (torch.bfloat16, 700)
+    assert op.kernel_name(device) == "mps (plain torch)"
 
 
 @pytest.mark.parametrize(("text", "message"), [("sm_90", "not of the form"), ("6.1", "no GPU")])

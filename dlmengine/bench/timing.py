@@ -20,8 +20,10 @@ class Ratio(NamedTuple):
 
 def now(device: torch.device) -> float:
     """The time, once the device has finished all that it was given."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
     return time.perf_counter()
 
 

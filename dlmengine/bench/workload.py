@@ -1,6 +1,5 @@
 """One batch to generate, and each method's way of generating it."""
 
-import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -278,18 +277,18 @@ class Workload:
 
         The difference between a steered and an unsteered run is smaller than the noise in either.
         """
-        runner, device, is_cpu = self.engine.runner, self.device, self.device.type == "cpu"
+        runner, device, is_cuda = self.engine.runner, self.device, self.device.type == "cuda"
         options, tasks = self.prepare(self.engine, [self.setup.steer] * self.batch_size, SEED)
         marks: list[Any] = []
 
         def clock(x: Tensor, layer: int, tokens: Tokens) -> None:
             if layer not in self.setup.pack.layers:
                 return
-            if is_cpu:
-                marks.append(time.perf_counter())
-            else:  # an event, since waiting for the device at each call would stall it
+            if is_cuda:  # an event, since waiting for the device at each call would stall it
                 event = torch.cuda.Event(enable_timing=True)
                 marks.append(torch.cuda.current_stream(device).record_event(event))
+            else:
+                marks.append(now(device))
 
         limits, taps = runner.limits_for(tasks, len(tasks)), Taps([clock], [clock])
         passes = runner.run(options.pack, list(map(Row, tasks)), limits, taps)
@@ -297,7 +296,7 @@ class Workload:
         steps = sum(1 for _ in islice(passes, max_steps))
         whole = now(device) - started
         spans = zip(marks[::2], marks[1::2], strict=True)
-        op = sum(b - a if is_cpu else a.elapsed_time(b) / 1000 for a, b in spans)
+        op = sum(a.elapsed_time(b) / 1000 if is_cuda else b - a for a, b in spans)
         return OpTime(op / steps, whole / steps, op / whole)
 
     def density(self) -> float:

@@ -58,7 +58,7 @@ Packs = Annotated[
     ),
 ]
 Device = Annotated[
-    str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one to use.")
+    str | None, Option(help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one to use.")
 ]
 Dtype = Annotated[
     str | None,

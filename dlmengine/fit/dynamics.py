@@ -15,7 +15,7 @@ from dlmengine.fit.states import states_of
 from dlmengine.io.progress import progress
 from dlmengine.layers.batching import like_lengths
 from dlmengine.runtime import Row
-from dlmengine.runtime.runner import BATCH_TOKENS
+from dlmengine.runtime.runner import tokens_a_pass
 from dlmengine.sae.model import normalize
 from dlmengine.samplers.random import row_seed
 from dlmengine.steering import Pack
@@ -71,7 +71,7 @@ def trajectories_in_batches(
     engine: Engine, options: Options, tasks: Sequence[Task], snapshots: int
 ) -> Iterator[tuple[list[int], list[Trajectory]]]:
     """A batch at a time, with the tasks' indices, since each holds many canvases."""
-    for batch in like_lengths([task.size for task in tasks], BATCH_TOKENS[engine.device.type]):
+    for batch in like_lengths([task.size for task in tasks], tokens_a_pass(engine.device)):
         yield batch, trajectories(engine, options, [tasks[i] for i in batch], snapshots)
 
 

@@ -9,7 +9,7 @@ from dlmengine.backbones import Spec
 from dlmengine.errors import InputError
 from dlmengine.fit.settings import FitSettings
 from dlmengine.loading.device import free_memory
-from dlmengine.runtime.runner import BATCH_TOKENS
+from dlmengine.runtime.runner import tokens_a_pass
 
 # States are shuffled within a buffer, since one text's tokens are much alike.
 BUFFER_BATCHES = 64
@@ -22,7 +22,7 @@ SLACK = 1.1  # for what the allocator cannot reuse
 
 def batch_tokens(spec: Spec, layers: int, device: torch.device) -> int:
     """How many tokens' states to take at once. It is the same for one layer as for four."""
-    return min(BATCH_TOKENS[device.type], STATES_AT_ONCE // (spec.width * max(layers, 4)))
+    return min(tokens_a_pass(device), STATES_AT_ONCE // (spec.width * max(layers, 4)))
 
 
 def buffer_batches(settings: FitSettings, width: int, layers: Sized) -> int:
@@ -55,7 +55,7 @@ class Budget(NamedTuple):
     def generating(self) -> int:
         block = BLOCK_WIDTHS * self.spec.width * self.dtype.itemsize
         judges = (1 + len(self.settings.attributes)) * JUDGE_BYTES
-        return BATCH_TOKENS[self.device.type] * block + judges
+        return tokens_a_pass(self.device) * block + judges
 
     def least(self) -> int:
         training = 0 if self.settings.saes else self.training(1)

@@ -1,8 +1,7 @@
 """Choosing the device and dtype."""
 
 import logging
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -10,9 +9,9 @@ import torch
 
 from dlmengine.errors import BuildError, InputError, unknown
 from dlmengine.steering import op
+from dlmengine.steering.cards import why_torch_fails
 
-OLDEST_GPU = (7, 0)
-OLDEST_WITH_NVCC_13 = (7, 5)
+DEVICES = "Use cpu, cuda, cuda:N or mps."
 OLDEST_WITH_BFLOAT16 = (8, 0)
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -26,70 +25,52 @@ logger = logging.getLogger(__name__)
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        if device == "cuda" and (reason := why_unusable(torch.cuda.current_device())):
-            logger.warning("Using the CPU. %s", reason)
-            device = "cpu"
     try:
-        chosen = torch.device(device)
+        chosen = torch.device(_default_device() if device is None else device)
     except (RuntimeError, TypeError):
-        raise InputError(f"Unknown device {device!r}. Use cpu, cuda or cuda:N.") from None
-    op.kernel_name(chosen)  # raises if the build has no kernel for it
+        raise InputError(f"Unknown device {device!r}. {DEVICES}") from None
     if chosen.type == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
+    if chosen.type != "cuda":
+        if chosen.type not in {gpu.type for gpu in gpus()}:
+            raise InputError(f"{chosen} is not available: torch sees no such GPU. {DEVICES}")
+        index = chosen.index or 0
+    elif torch.cuda.is_available():
+        index = torch.cuda.current_device() if chosen.index is None else chosen.index
+    else:
         lacking = "a GPU and its driver" if torch.version.cuda else "a CUDA build of torch"
         raise InputError(f"{chosen} is not available: it needs {lacking}.")
-    index = torch.cuda.current_device() if chosen.index is None else chosen.index
-    if index >= torch.cuda.device_count():
-        raise InputError(f"There is no {chosen}: torch sees {torch.cuda.device_count()} GPUs.")
-    if reason := why_unusable(index):
+    if index >= len(gpus()):
+        raise InputError(f"There is no {chosen}: torch sees {len(gpus())} GPUs.")
+    if chosen.type == "cuda" and (reason := why_torch_fails(index)):
         raise BuildError(reason)
-    return torch.device("cuda", index)
+    return torch.device(chosen.type, index)
 
 
-def why_unusable(index: int) -> str | None:
-    """What keeps this installation from running on a GPU, and the cure."""
-    if not op.extension.cuda_archs:
-        return "There is a GPU, but dlmengine was built without nvcc."
-    capability = torch.cuda.get_device_capability(index)
-    arch = "{}.{}".format(*capability)
-    card = f"The {torch.cuda.get_device_name(index)} has compute capability {arch}"
-    if capability < OLDEST_GPU:
-        return f"{card}, and dlmengine needs 7.0 or later."
-    toolkit = " and CUDA 12" if capability < OLDEST_WITH_NVCC_13 else ""
-    if (torchs := torch.cuda.get_arch_list()) and not runs_on(capability, torchs):
-        return (
-            f"{card}, but this torch was built for {' '.join(torchs)}. "
-            f"Install a torch built with {arch}{toolkit}."
-        )
-    if not runs_on(capability, op.extension.cuda_archs.split()):
-        return (
-            f"{card}, but dlmengine was built for {op.extension.cuda_archs}. "
-            f"Install it again with TORCH_CUDA_ARCH_LIST={arch}{toolkit}."
-        )
-    return None
+def _default_device() -> str:
+    if not torch.cuda.is_available():
+        return "mps" if torch.mps.is_available() else "cpu"
+    if reason := why_torch_fails(torch.cuda.current_device()):
+        logger.warning("Using the CPU. %s", reason)
+    return "cpu" if reason else "cuda"
 
 
-def runs_on(capability: tuple[int, int], codes: Iterable[str]) -> bool:
-    """Machine code (sm_) runs on later GPUs of its major version, and PTX (compute_) on all later.
+def gpus() -> list[torch.device]:
+    """All that torch sees. A build of torch serves one kind."""
+    kind = "cuda" if torch.cuda.is_available() else torch.accelerator.current_accelerator(True)
+    count = 0 if kind is None else torch.get_device_module(kind).device_count()
+    return [torch.device(str(kind), index) for index in range(count)]
 
-    The suffix `f` binds either to the major version, and `a` to the one GPU.
-    """
-    for kind, major, minor, suffix in re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(codes)):
-        built = int(major), int(minor)
-        is_portable = kind == "compute" and not suffix
-        is_later = suffix != "a" and capability > built
-        if capability == built or (is_later and (is_portable or capability[0] == built[0])):
-            return True
-    return False
+
+def say_if_folded(device: torch.device) -> None:
+    if reason := op.why_folded(device):
+        logger.warning("On %s, the steering op runs in plain torch. %s", device, reason)
 
 
 def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    is_gpu = device.type == "cuda"
+    is_gpu, is_cuda = device.type != "cpu", device.type == "cuda"
     # torch.cuda.is_bf16_supported() counts emulation, and asks only of the current device.
-    lacks_bfloat16 = is_gpu and torch.cuda.get_device_capability(device) < OLDEST_WITH_BFLOAT16
+    lacks_bfloat16 = is_cuda and torch.cuda.get_device_capability(device) < OLDEST_WITH_BFLOAT16
     if dtype is None:
         return torch.float16 if lacks_bfloat16 else torch.bfloat16 if is_gpu else torch.float32
     name = str(dtype).removeprefix("torch.")
@@ -101,10 +82,13 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
 
 
 def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return min([psutil.virtual_memory().available, *_free_in_cgroups()])
+    if device.type == "cpu":
+        return min([psutil.virtual_memory().available, *_free_in_cgroups()])
+    if device.type == "mps":  # which may use a share of the machine's memory
+        return max(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory(), 0)
+    gpu = torch.get_device_module(device)
+    cached = gpu.memory_reserved(device) - gpu.memory_allocated(device)
+    return gpu.mem_get_info(device)[0] + cached
 
 
 def _free_in_cgroups() -> Iterator[int]:

@@ -48,7 +48,7 @@ class Runner:
         if batch_size is not None:
             return BatchLimits(rows, rows * longest)
         is_exact = is_cached and self.model.spec.block is not None
-        tokens = min(rows * longest, BATCH_TOKENS[device.type] * (HELD_PER_RUN if is_exact else 1))
+        tokens = min(rows * longest, tokens_a_pass(device) * (HELD_PER_RUN if is_exact else 1))
         if is_cached:  # leave half of the free memory to the passes
             tokens = min(tokens, free_memory(device) // 2 // cache_bytes_per_token(self.model))
         return BatchLimits(rows, max(tokens, longest))
@@ -98,6 +98,11 @@ class Runner:
         with self.scheduler(None, BatchLimits(1, row.size), Taps()) as scheduler:
             scheduler.add(row)
             scheduler.features(scheduler.admit()).cpu()
+
+
+def tokens_a_pass(device: torch.device) -> int:
+    """A laptop's GPU has no more memory than its CPU, and is as busy with so many tokens."""
+    return BATCH_TOKENS.get(device.type, BATCH_TOKENS["cpu"])
 
 
 def longest_first(tasks: Sequence[Task]) -> list[int]:

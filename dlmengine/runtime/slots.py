@@ -92,7 +92,8 @@ class Slots:
         mask, packing = tokens.steered, tokens.packing
         if packing is None:
             steered.edit(x, self.alpha, row, step, mask)
-        elif x.is_cpu:  # each token as a row of its own, which that kernel joins up again
+        elif x.is_cpu or not steered.is_fused:
+            # Each token as a row of its own. Only the CUDA kernel needs long rows to be fast.
             lane = packing.places[0] // packing.sources.shape[1]
             mask = None if mask is None else mask.take(packing.places.T)
             steered.edit(x.transpose(0, 1), self.alpha, row.take(lane), step.take(lane), mask)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dlmengine.errors import BuildError
+from dlmengine.steering.cards import why_kernel_fails
+from dlmengine.steering.folded import steer_folded_
 from dlmengine.steering.reference import steer_reference
 
 try:
@@ -51,22 +53,23 @@ def ordered_linear(x: Tensor, weight: Tensor, kernel: int = 0) -> Tensor:
     return F.linear(x, weight)
 
 
+def why_folded(device: torch.device) -> str | None:
+    """Why a device steers in plain torch, and any cure. None if it has the fused op."""
+    if device.type == "cuda":
+        return why_kernel_fails(device.index, extension.cuda_archs)
+    return None if device.type == "cpu" else "The fused op is written for CPUs and CUDA."
+
+
 def kernel_name(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"cpu ({extension.cpu_kernel()})"
-    if device.type != "cuda":
-        raise BuildError(f"dlmengine has kernels for cpu and cuda, not for {device.type}.")
-    if not extension.cuda_archs:
-        raise BuildError(
-            "This dlmengine was built without CUDA. Install the CUDA toolkit, put nvcc on PATH, "
-            "leave DLMENGINE_CUDA unset, and install dlmengine again."
-        )
-    return f"cuda ({extension.cuda_archs})"
+    if why_folded(device):
+        return f"{device.type} (plain torch)"
+    built = extension.cpu_kernel() if device.type == "cpu" else extension.cuda_archs
+    return f"{device.type} ({built})"
 
 
 def check_kernel(device: torch.device, dtype: torch.dtype) -> None:
     """Run small cases, vector-aligned and not, and raise if one differs from the reference."""
-    name = kernel_name(device)
+    name, edit = kernel_name(device), steer_folded_ if why_folded(device) else steer_
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
@@ -82,7 +85,7 @@ def check_kernel(device: torch.device, dtype: torch.dtype) -> None:
         arguments = (x, noise(2, 3, 1, 2), row, step, 0, *weights, clamp, mask)
         expected = steer_reference(*arguments)
         copies = [a.to(device, copy=True) if isinstance(a, Tensor) else a for a in arguments]
-        steer_(*copies)
+        edit(*copies)
         edited = torch.as_tensor(copies[0]).cpu()
         if not torch.allclose(edited, expected, rtol=torch.finfo(dtype).eps, atol=1e-4):
             raise BuildError(
@@ -94,5 +97,6 @@ def check_kernel(device: torch.device, dtype: torch.dtype) -> None:
 
 @functools.cache
 def check_once(device: torch.device) -> None:
-    for dtype in DTYPES.values():
+    """Only what we compiled. Plain torch follows the host program's choice of precision."""
+    for dtype in () if why_folded(device) else DTYPES.values():
         check_kernel(device, dtype)

@@ -1,11 +1,15 @@
 """A pack's weights on a device, and the call of the op that uses them."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
 from dlmengine.sae import SAE
 from dlmengine.sae.model import keep_top, normalize
 from dlmengine.steering import op
+from dlmengine.steering.folded import steer_folded_
 from dlmengine.steering.pack import Pack
 from dlmengine.steering.reference import steer_reference
 
@@ -67,6 +71,12 @@ class SteeredLayer(Constants):
         )
         is_plain_relu = not self.topk and not self.threshold.any()
         self.op_encodes = is_plain_relu and self.normalization == "none"
+        self.is_fused = True  # as it is on the CPU, where it starts
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.is_fused = self.w_dec.is_meta or op.why_folded(self.w_dec.device) is None
+        return self
 
     def activations(self, hidden: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The op's `h` and `scale`, for the gates and SAEs that its own encoder does not cover."""
@@ -88,7 +98,8 @@ class SteeredLayer(Constants):
         # Read from the dict, since a module's attributes cost a microsecond each.
         held = self._buffers
         weights = held["delta"], held["w_enc"], held["b_enc"], held["w_dec"]
-        op.steer_(x, alpha, row, step, self.index, *weights, self.clamp, mask, h, scale)
+        edit = op.steer_ if self.is_fused else steer_folded_
+        edit(x, alpha, row, step, self.index, *weights, self.clamp, mask, h, scale)
 
     def edited(
         self, x: Tensor, alpha: Tensor, row: Tensor, step: Tensor, mask: Tensor | None
