@@ -7,6 +7,7 @@ from dlmengine.layers.backends import attend
 from dlmengine.layers.passes import Context, Pass, Tokens, take
 from dlmengine.layers.ragged import Layout, ragged_attention
 from dlmengine.layers.rotation import rotate
+from dlmengine.layers.varlen import has_varlen, varlen_attention
 from dlmengine.steering.op import is_fusable
 
 # Under a mask of their own. All at once, a long prompt's mask would outgrow the model.
@@ -53,8 +54,19 @@ class Attention(nn.Module):
         k, v, read = self._keys_and_values(k, v, context.run)
         if all(map(is_fusable, (q, k, v))):
             return self._ragged(q, k, v, read, queries)
+        if queries.varlen and self._takes_varlen(q, k, queries):
+            mixed = varlen_attention(q.flatten(0, 1), k, v, queries.varlen, self._scale)
+            return mixed.view(*q.shape[:2], -1)
         k, v = (t.unflatten(0, x.shape[:2]) if read is None else take(t, read) for t in (k, v))
         return self._padded(q, k, v, queries)
+
+    @property
+    def _scale(self) -> float:
+        return self.scale or self.size**-0.5
+
+    def _takes_varlen(self, q: Tensor, k: Tensor, queries: Tokens) -> bool:
+        is_plain = queries.reach is None and not (q.requires_grad or k.requires_grad)
+        return is_plain and has_varlen(q.device, q.dtype, self.size)
 
     def _ragged(
         self, q: Tensor, k: Tensor, v: Tensor, read: Tensor | None, queries: Tokens
@@ -67,7 +79,7 @@ class Attention(nn.Module):
             first = queries.anchor - (self.window - 1)
         sees = None if queries.sees is None else queries.sees.flatten(1)
         layout = Layout(lanes, length, places, read, sees, first, queries.reach)
-        mixed = ragged_attention(q.flatten(0, 1), k, v, layout, self.scale or self.size**-0.5)
+        mixed = ragged_attention(q.flatten(0, 1), k, v, layout, self._scale)
         return mixed.view(*q.shape[:2], -1)
 
     def _padded(self, q: Tensor, k: Tensor, v: Tensor, queries: Tokens) -> Tensor:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dlmengine.layers.cache import KVCache
+from dlmengine.layers.varlen import Varlen
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
@@ -38,6 +39,7 @@ class Tokens(NamedTuple):
     is_canvas: Tensor | None = None  # shaped as the states are; false where they are read causally
     # Each lane's queries and keys, given where they are so uneven that lanes attend one by one.
     lanes: Sequence[Sequence[int]] | None = None
+    varlen: Varlen | None = None  # given on a GPU, where uneven lanes have no `reach`
 
     def pick(self, x: Tensor) -> Tensor:
         """These tokens' share of values that cover all of the pass's tokens."""

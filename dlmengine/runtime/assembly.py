@@ -13,6 +13,7 @@ from dlmengine.backbones import Spec
 from dlmengine.backbones.base import noise_level
 from dlmengine.layers.devices import Arrays, Upload, send
 from dlmengine.layers.passes import Cached, Packing, Pass, Tokens
+from dlmengine.layers.varlen import Varlen
 from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.rows import Row
 from dlmengine.runtime.slots import SPARE_SLOT, UNSTEERED, Slot, Slots
@@ -64,9 +65,19 @@ def assemble(
     """The pass on the model's device, after one copy that also takes `beside` there."""
     shape, device = shape_of(lanes, is_cached), slots.model.device
     upload = Upload(lay_out(lanes, shape, slots.model.spec))
+    is_varlen = device.type != "cpu" and shape.is_ragged and not shape.has_reach
+    ends = Upload(_end_to_end(lanes, is_cached) if is_varlen else {})
     if device.type != "cpu":
-        send([upload, *beside], device)
+        send([upload, ends, *beside], device)
     run = make_pass(upload.on(device), slots)
+    if is_varlen:
+        keys, read = ends.sent["keys"], ends.sent.get("read")
+        shown = Varlen(ends.sent["shown"], keys, shape.queries, shape.keys, read)
+        wanted = Varlen(ends.sent["wanted"], keys, shape.reads, shape.keys, read)
+        assert run.wanted is not None
+        return run._replace(
+            shown=run.shown._replace(varlen=shown), wanted=run.wanted._replace(varlen=wanted)
+        )
     sizes = [(len(lane.window), len(lane.ids)) for lane in lanes]
     padding = shape.lanes * shape.queries * shape.keys - sum(map(math.prod, sizes))
     if shape.has_reach and padding > shape.lanes * SCORES_A_CALL:
@@ -139,6 +150,15 @@ def make_pass(tensors: Mapping[str, Tensor], slots: Slots) -> Pass:
     taps = [partial(slots.edit, tensors["row"], tensors["step"])] if "row" in tensors else []
     shown, wanted, sigma = tokens("shown"), tokens("wanted"), tensors.get("sigma")
     return Pass(tensors["ids"], shown, sigma, wanted, cached, taps, tensors.get("feedback"))
+
+
+def _end_to_end(lanes: Sequence[Lane], is_cached: bool) -> Arrays:
+    """Where each lane's queries and keys start, and the slots of those keys."""
+    sizes = [(0, 0, 0), *((len(lane.window), len(lane.read), len(lane.ids)) for lane in lanes)]
+    arrays = dict(zip(("shown", "wanted", "keys"), np.cumsum(sizes, 0, np.int32).T, strict=True))
+    if is_cached:
+        arrays["read"] = np.concatenate([lane.cache_slots[: len(lane.ids)] for lane in lanes])
+    return arrays
 
 
 def _attention_by_blocks(
