@@ -45,10 +45,10 @@ def batches(monkeypatch):
 
     seen, real = Batches(), Scheduler.features
 
-    def recording(scheduler, rows):
+    def recording(scheduler, rows, **options):
         seen.before([row.task for row in rows])
         seen.append([row.task for row in rows])
-        return real(scheduler, rows)
+        return real(scheduler, rows, **options)
 
     monkeypatch.setattr(Scheduler, "features", recording)
     return seen

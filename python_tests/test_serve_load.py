@@ -118,10 +118,10 @@ def test_hanging_up_frees_the_rows_running_or_waiting(gated, is_streamed):
 
 
 def raising_for(length, function, size):
-    def broken(*arguments):
+    def broken(*arguments, **options):
         if length in size(*arguments):
             raise KeyError("a fault")
-        return function(*arguments)
+        return function(*arguments, **options)
 
     return broken
 
@@ -175,10 +175,10 @@ def test_a_request_that_fails_takes_no_batchmate_with_it(
 def test_the_batch_grows_again_after_a_shortage_of_memory(gated, monkeypatch):
     (server, gate), features = gated, Scheduler.features
 
-    def short(scheduler, rows):
+    def short(scheduler, rows, **options):
         if len(rows) > 2:
             raise MemoryError
-        return features(scheduler, rows)
+        return features(scheduler, rows, **options)
 
     gate.open()
     for function, largest in ((short, 2), (features, 4)):
@@ -194,7 +194,7 @@ def test_only_a_model_that_no_longer_runs_is_unhealthy(engine, monkeypatch):
     with in_thread(engine) as server:
         monkeypatch.setattr(Scheduler, "features", raising_for(2, Scheduler.features, sizes))
         assert (server.complete(max_tokens=2).status, server.call("/health").status) == (500, 200)
-        monkeypatch.setattr(Scheduler, "features", lambda *_: 1 / 0)
+        monkeypatch.setattr(Scheduler, "features", lambda *_, **__: 1 / 0)
         assert server.complete().status == 500
         wait_until(lambda: server.call("/health").status == 503)
         assert server.complete().status == 503
