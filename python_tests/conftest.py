@@ -20,6 +20,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stand-in",
+        choices=["cuda", "mps"],
+        help="load every model on stand_in.py's device, acting as this kind of GPU",
+    )
+
+
+def pytest_configure(config):
+    if kind := config.getoption("--stand-in"):
+        import stand_in
+
+        stand_in.state.kind = kind
+        stand_in.take_the_cpus_place(pytest.MonkeyPatch())
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and torch sees none")

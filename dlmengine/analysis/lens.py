@@ -37,7 +37,7 @@ def _agreement(model: Backbone, trajectory: Trajectory) -> tuple[Tensor, Tensor]
     source = (position - spec.shift).clamp(min=0)
     sigma = noise_level(torch.tensor(trajectory.times, device=device))
 
-    hits = torch.zeros(spec.depth, len(ids), dtype=torch.float64, device=device)
+    hits = torch.zeros(spec.depth, len(ids), dtype=torch.int64, device=device)
     x, context = model.embed(model.whole(ids, real, sigma))
     for layer, block in enumerate(model.blocks):
         x = block(x, context)
@@ -46,5 +46,5 @@ def _agreement(model: Backbone, trajectory: Trajectory) -> tuple[Tensor, Tensor]
             raise NumericError(f"The model's states are not finite in {model.dtype}.")
         parts = features.split(max(LOGITS_AT_ONCE // spec.vocabulary, 1))
         guess = torch.cat([barred(model.head(part), spec.barred_ids).argmax(1) for part in parts])
-        hits[layer].index_add_(0, snapshot, (guess == ids[-1, position]).double())
-    return hits.cpu(), snapshot.bincount(minlength=len(ids)).cpu()
+        hits[layer].index_add_(0, snapshot, (guess == ids[-1, position]).long())
+    return hits.cpu().double(), snapshot.bincount(minlength=len(ids)).cpu()

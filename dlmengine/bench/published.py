@@ -16,6 +16,7 @@ from torch import Tensor
 from dlmengine.backbones import Backbone
 from dlmengine.backbones.base import noise_level
 from dlmengine.errors import InputError
+from dlmengine.layers.devices import float64_device
 from dlmengine.sampling import Sampling
 
 LAST_TIME, DREAM_LAST_TIME = 1e-5, 1e-3
@@ -82,15 +83,19 @@ def _commit(x: Tensor, drawn: Tensor, confidence: Tensor, count: int) -> Tensor:
 def llada(
     model: Backbone, x: Tensor, steps: int, temperature: float, generator: torch.Generator
 ) -> Passes:
-    """Low-confidence remasking in one block, with the authors' float64 Gumbel noise."""
+    """Low-confidence remasking in one block, with the authors' float64 Gumbel noise.
+
+    Their code cannot run on a GPU without float64, so there the noise is float32.
+    """
+    wide = torch.float64 if float64_device(x.device) == x.device else torch.float32
     mask = model.spec.mask_id
     masks = int((x[0] == mask).sum())
     for step in range(steps):
         logits = noisy = _logits(model, x)
         yield
         if temperature:
-            noise = torch.empty_like(logits, dtype=torch.float64).uniform_(generator=generator)
-            noisy = logits.double().exp_().div_(noise.log_().neg_().pow_(temperature))
+            noise = torch.empty_like(logits, dtype=wide).uniform_(generator=generator)
+            noisy = logits.to(wide, copy=True).exp_().div_(noise.log_().neg_().pow_(temperature))
         drawn = noisy.argmax(-1)
         confidence = logits.softmax(-1).gather(-1, drawn[..., None])[..., 0]
         count = masks // steps + (step < masks % steps)

@@ -15,6 +15,7 @@ from torch import Tensor
 from dlmengine.backbones import Backbone
 from dlmengine.engine import Engine
 from dlmengine.io.progress import progress
+from dlmengine.layers.devices import double
 from dlmengine.runtime import Row
 from dlmengine.runtime.scheduler import Taps
 from dlmengine.samplers.batch import LOGITS_AT_ONCE, barred
@@ -106,7 +107,7 @@ def _divergence(model: Backbone, row: Row, steered: Tensor, plain: Tensor) -> fl
     temperature, total = row.task.sampling.temperature or 1, 0.0
     for pair in torch.stack([steered, plain], 1).split(LOGITS_AT_ONCE // model.spec.vocabulary):
         if len(pair):
-            logits = barred(model.head(pair.flatten(0, 1)).double(), row.policy.barred)
+            logits = barred(double(model.head(pair.flatten(0, 1))), row.policy.barred)
             p, q = (logits / temperature).log_softmax(1).unflatten(0, (-1, 2)).unbind(1)
             total += float(torch.where(p > -torch.inf, p.exp() * (p - q), 0).sum())
     return total

@@ -23,7 +23,7 @@ class Moments:
     def of(cls, values: Tensor) -> "Moments":
         mean = values.mean(0)
         return cls(
-            len(values), mean.double().cpu(), (values - mean).square_().sum(0).double().cpu()
+            len(values), mean.cpu().double(), (values - mean).square_().sum(0).cpu().double()
         )
 
     def __add__(self, other: "Moments") -> "Moments":

@@ -13,6 +13,7 @@ from dlmengine.backbones.base import noise_level
 from dlmengine.errors import InputError, NumericError
 from dlmengine.io.progress import progress
 from dlmengine.layers.batching import like_lengths
+from dlmengine.layers.devices import double
 from dlmengine.layers.passes import Pass, Tokens
 from dlmengine.learning.examples import rendered_ids
 from dlmengine.learning.neutral import NEUTRAL
@@ -127,7 +128,7 @@ def directions(
     """
     first, second = _moments(examples), _moments(against)
     return {
-        n: damped(first[n][0] - second[n][0], torch.cat([states[n] for states in plain]).double())
+        n: damped(first[n][0] - second[n][0], double(torch.cat([states[n] for states in plain])))
         for n in first
     }
 
@@ -164,7 +165,7 @@ def _moments(batches: Iterable[States]) -> dict[int, tuple[Tensor, Tensor]]:
     sums: dict[int, Tensor] = {}
     for states in batches:
         for n, values in states.items():
-            x = values.double()
+            x = double(values)
             own = torch.stack([torch.full_like(x[0], len(x)), x.sum(0), x.square().sum(0)])
             sums[n] = own + sums.get(n, 0)
     return {n: (a / count, b / count - (a / count) ** 2) for n, (count, a, b) in sums.items()}

@@ -11,7 +11,7 @@ from torch import Tensor
 from dlmengine.backbones import Backbone
 from dlmengine.errors import InputError
 from dlmengine.layers.cache import KVCache
-from dlmengine.layers.passes import Tokens
+from dlmengine.layers.passes import Tokens, take
 from dlmengine.loading.device import free_memory
 from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.prefixes import PrefixCache
@@ -95,8 +95,8 @@ class Slots:
         elif x.is_cpu or not steered.is_fused:
             # Each token as a row of its own. Only the CUDA kernel needs long rows to be fast.
             lane = packing.places[0] // packing.sources.shape[1]
-            mask = None if mask is None else mask.take(packing.places.T)
-            steered.edit(x.transpose(0, 1), self.alpha, row.take(lane), step.take(lane), mask)
+            mask = None if mask is None else take(mask.flatten(), packing.places.T)
+            steered.edit(x.transpose(0, 1), self.alpha, take(row, lane), take(step, lane), mask)
         else:
             lanes = tokens.spread(x)
             steered.edit(lanes, self.alpha, row, step, mask)
