@@ -24,6 +24,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("use_cpu_kernel", &dlmengine::use_cpu_kernel);
   m.def("product_kernels", [] { return names_of(dlmengine::matmul::kernels()); });
   m.def("attention_kernels", [] { return names_of(dlmengine::attention::kernels()); });
+  const auto& levels = dlmengine::matmul::kLevels;
+  m.attr("levels") = std::vector<int>(std::begin(levels), std::end(levels));
   m.attr("cuda_archs") = DLMENGINE_CUDA_ARCHS;
   m.attr("compiler") = __VERSION__;
 }

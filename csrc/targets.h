@@ -5,13 +5,23 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+
+inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+inline bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+}
+
+#if __GNUC__ >= 11 || __clang_major__ >= 19
+#define HAS_AVX_VNNI
+#endif
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
 #define PRAGMA(text) _Pragma(#text)
 // Unrolled early, a tile's sums stay in registers rather than on the stack.
-#define UNROLLED PRAGMA(GCC unroll 12)
+#define UNROLLED PRAGMA(GCC unroll 16)
 #define ROLLED PRAGMA(GCC unroll 1)
 #ifdef __clang__
 #define BEGIN_TARGET(isa) \

@@ -3,6 +3,7 @@
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes * 4)));
 
 template <typename V>
 inline V load(const void* from) {
@@ -11,7 +12,10 @@ inline V load(const void* from) {
   return value;
 }
 
-inline void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+template <typename V>
+inline void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
 
 // Adding this leaves the nearest integer in a float's low bits.
 constexpr float kRounder = 3 << 22;

@@ -1,5 +1,6 @@
 cuda_archs: str
 compiler: str
+levels: list[int]
 
 def cpu_kernels() -> list[str]: ...
 def cpu_kernel() -> str: ...

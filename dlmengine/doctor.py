@@ -8,9 +8,17 @@ import torch.nn.functional as F
 
 from dlmengine.engine import Engine, random_engine
 from dlmengine.errors import BuildError
+from dlmengine.layers.experts import check_grouped, has_grouped_product
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.packed import FORMATS
-from dlmengine.layers.product import WIDTHS, check_product
+from dlmengine.layers.product import (
+    WIDTHS,
+    check_product,
+    has_integer_product,
+    integer_product,
+    kernel_product,
+    plain_product,
+)
 from dlmengine.layers.ragged import check_attention
 from dlmengine.layers.rotation import plain_rotate, rotate
 from dlmengine.loading.recipe import load_recipe
@@ -35,7 +43,8 @@ def checks() -> Iterator[tuple[str, Callable[[], None]]]:
             yield f"op on cpu ({kernel}) in {name}", partial(_check_cpu_kernel, kernel, dtype)
     for number, kernel in enumerate(op.extension.product_kernels()):
         for name, bits in WIDTHS.items():
-            yield f"product on cpu ({kernel}) in {name}", partial(check_product, CPU, bits, number)
+            own = partial(kernel_product, kernel=number)
+            yield f"product on cpu ({kernel}) in {name}", partial(check_product, CPU, bits, own)
     for number, kernel in enumerate(op.extension.attention_kernels()):
         yield f"attention on cpu ({kernel})", partial(check_attention, number)
     yield "norm and rotation on cpu", _check_rowwise
@@ -43,7 +52,12 @@ def checks() -> Iterator[tuple[str, Callable[[], None]]]:
         for name, dtype in op.DTYPES.items():
             yield f"op on {device} in {name}", partial(op.check_kernel, device, dtype)
         for name, bits in FORMATS.items():
-            yield f"product on {device} in {name}", partial(check_product, device, bits, None)
+            check = partial(check_product, device, bits)
+            yield f"product on {device} in {name}", partial(check, plain_product)
+            if has_integer_product(device):
+                yield f"integer product on {device} in {name}", partial(check, integer_product)
+        if has_grouped_product(device, torch.bfloat16):
+            yield f"grouped product on {device}", partial(check_grouped, device)
         yield f"graph replay on {device}", partial(check_replay, device)
 
 

@@ -52,6 +52,8 @@ engine = Engine.load(sys.argv[1] + "/mdlm", sys.argv[1] + "/format_1", "cpu")
 engine.generate(steer="sports", steps=2)
 assert not loaded("dlmengine.fit", "dlmengine.sweep", "dlmengine.analysis", "dlmengine.cli")
 assert not loaded("dlmengine.sae.train", "scipy", "sklearn", "pyarrow", "matplotlib")
+Engine.load(sys.argv[1] + "/llada", device="cpu", weights="int8").generate(steps=2, length=2)
+assert not loaded("torch._dynamo")
 """
 
 

@@ -1,6 +1,7 @@
 """Gradients through the engine's own forward passes, and what training does with them."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 
 from dlmengine import Engine
 from dlmengine.layers.linear import Linear
-from dlmengine.layers.packed import Packed
+from dlmengine.layers.packed import Packed, interleaved
 from dlmengine.layers.product import plain_product
 from dlmengine.learning import training
 from dlmengine.learning.canvases import (
@@ -45,22 +46,15 @@ def gradient(engine, canvases):
     return torch.autograd.grad(loss_of(engine, canvases, vectors), vectors)[0]
 
 
-@pytest.mark.parametrize("bits", [32, 8, 4])
+@pytest.mark.parametrize("bits", [32, 8, 5])
 @pytest.mark.parametrize("is_gated", [False, True])
 def test_a_packed_products_gradient_is_that_of_its_weights(monkeypatch, bits, is_gated):
     monkeypatch.setattr("dlmengine.layers.linear.EXPANDED_FOR_GRADIENT", 1)  # a panel at a time
     matrix, bias = noise(70, 100) / 10, None if is_gated else noise(70)
-    weight = (
-        Packed.gating(*matrix.chunk(2), bits, CPU) if is_gated else Packed.of([matrix], bits, CPU)
-    )
-    # Whole numbers up to 127 in each group, which the kernel's rounding leaves as they are.
-    x = (
-        (noise(2, 3, 100) * 40)
-        .round()
-        .clamp(-127, 127)
-        .index_fill(2, torch.arange(0, 100, 32), 127)
-    )
-    x = (x / 128).requires_grad_()
+    parts = interleaved(*matrix.chunk(2)) if is_gated else [matrix]
+    weight = replace(Packed.of(parts, bits, gains=noise(100).abs() + 1), gated=35 * is_gated)
+    # One channel a token rotates into equal sizes, which the kernel's rounding leaves as they are.
+    x = (torch.eye(100)[::17] * noise(6, 1) * 10).view(2, 3, 100).requires_grad_()
     found, wanted = (
         torch.autograd.grad(y.square().sum(), x)[0]
         for y in (Linear(weight, bias, True, "none")(x), plain_product(x, weight, bias, "none"))

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from safetensors.torch import save_file
+import torch.nn.functional as F
 from support import MODELS, random_pack
 
 from dlmengine import Engine, Request
 from dlmengine.errors import InputError, LoadError
 from dlmengine.layers.linear import Embedding, Linear
-from dlmengine.layers.packed import FORMATS, Packed
+from dlmengine.layers.packed import FORMATS
+from dlmengine.layers.product import activated
 from dlmengine.loading.backbone import dry_run, load_backbone
 from dlmengine.loading.checkpoint import Checkpoint
 from dlmengine.loading.recipe import load_recipe
@@ -34,7 +35,7 @@ def test_every_matrix_is_rounded_and_counted(tiny, tiny_engine, family, weights)
     modules = list(engine.model.modules())
     matrices = [m.weight for m in modules if isinstance(m, Linear)]
     matrices += [m.table for m in modules if isinstance(m, Embedding)]
-    assert {matrix.codes.shape[2] for matrix in matrices} == {FORMATS[weights]}
+    assert {matrix.bits for matrix in matrices} == {FORMATS[weights]}
     assert engine.identity.matches(tiny_engine(family).identity)
     assert engine.loading == {"weights": weights}
 
@@ -45,30 +46,49 @@ def test_every_matrix_is_rounded_and_counted(tiny, tiny_engine, family, weights)
     assert manifest.bytes(torch.float32, weights) == rounded + 4 * floats
 
 
-def rounded_by_hand(source, folder, bits):
-    """A float model whose checkpoint holds the rounded matrices."""
-    checkpoint = Checkpoint(source)
-    tensors = {name: checkpoint.read(name).float() for name in checkpoint.contents}
-    for name, tensor in tensors.items():
-        if tensor.ndim == 2 and "position_emb" not in name and "token_type" not in name:
-            tensors[name] = Packed.of([tensor], bits, CPU).expand(torch.float32).contiguous()
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(checkpoint.config))
-    return Engine.load(folder, device="cpu")
+def in_floats(model):
+    """The same rounded matrices, expanded, and multiplied by `F.linear`."""
+
+    def expanded(x, weight, bias, gelu):
+        return activated(F.linear(x, weight.expand(x.dtype), bias), gelu, weight.gated)
+
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.product = expanded
+    return model
 
 
 @each_model
-def test_both_paths_against_floats_rounded_by_hand(tiny, tiny_engine, tmp_path, family):
-    expected = {w: rounded_by_hand(tiny[family], tmp_path / w, FORMATS[w]) for w in FORMATS}
-    # The kernel rounds the inputs to 8 bits too, which errs about as much as the weights do.
-    eight_bits = distance(expected["int8"].logits(IDS), tiny_engine(family).logits(IDS))
-    for weights, floats in expected.items():
-        plain, _ = load_backbone(Checkpoint(tiny[family]), CPU, torch.float32, False, weights)
-        found = Engine(plain, floats.identity, None).logits(IDS)
-        assert distance(found, floats.logits(IDS)) < 1e-4
-        found = Engine.load(tiny[family], device="cpu", weights=weights).logits(IDS)
-        assert 0 < distance(found, floats.logits(IDS)) < 2 * eight_bits
+@each_format
+def test_both_paths_against_their_weights_in_floats(tiny, tiny_engine, family, weights):
+    exact = tiny_engine(family)
+
+    def logits(tuned, change=lambda model: model):
+        model, identity = load_backbone(
+            Checkpoint(tiny[family]), CPU, torch.float32, tuned, weights
+        )
+        return Engine(change(model), identity, None).logits(IDS)
+
+    assert distance(logits(False), logits(False, in_floats)) < 1e-4
+    # The kernel rounds the inputs to 8 bits too, which errs about as much as such weights do.
+    floats = logits(True, in_floats)
+    eight_bits = distance(floats, exact.logits(IDS)) / {"int8": 1, "int4": 6}[weights]
+    assert 0 < distance(logits(True), floats) < 2 * eight_bits < 0.2
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(("weights", "most"), [("int8", 0.004), ("int4", 0.08)])
+def test_the_default_model_predicts_as_in_floats(default_engine, weights, most):
+    text = "The train left late, so we walked along the river and talked about the game all night."
+    ids = torch.tensor(default_engine.tokenizer(text).input_ids).repeat(4, 1)
+    is_hidden = torch.arange(ids.shape[1]) % 4 == torch.arange(4)[:, None]
+    is_hidden[:, [0, -1]] = False
+    ids[is_hidden] = default_engine.model.spec.mask_id
+    expected, found = (
+        engine.logits(ids)[is_hidden].log_softmax(1)
+        for engine in (default_engine, Engine.load(device="cpu", weights=weights))
+    )
+    assert F.kl_div(found, expected, log_target=True, reduction="batchmean") < most
 
 
 @each_model
@@ -98,10 +118,10 @@ def test_steered_rows_are_the_same_alone_and_together(tiny, family, weights):
     ("free", "weights", "message"),
     [
         (20e9, None, r"32\.1 GB in float32.* fits with --dtype bfloat16 \(16\.0 GB\) or --weights"),
-        (9e9, None, r"fits with --weights int8 \(8\.5 GB\) or --weights int4 \(4\.\d GB\)\.$"),
-        (8e9, "int8", r"needs 8\.5 GB in int8.* fits with --weights int4 \(4\.\d GB\)\.$"),
-        (4e9, "int4", r"in int4, but cpu has 4\.0 GB free\. Even int4 needs 4\.\d GB\.$"),
-        (5e9, "int4", "has no weights that can be read"),
+        (9e9, None, r"fits with --weights int8 \(8\.0 GB\) or --weights int4 \(5\.0 GB\)\.$"),
+        (8e9, "int8", r"needs 8\.0 GB in int8.* fits with --weights int4 \(5\.0 GB\)\.$"),
+        (4e9, "int4", r"in int4, but cpu has 4\.0 GB free\. Even int4 needs 5\.0 GB\.$"),
+        (5.1e9, "int4", "has no weights that can be read"),
     ],
 )
 def test_a_model_too_large_is_told_what_fits(tmp_path, monkeypatch, free, weights, message):

@@ -11,11 +11,11 @@ from turns import edits_in_turn, random_states, step_by_step, whole_runs
 
 from dlmengine.bench.workload import Workload
 from dlmengine.layers.linear import Linear
-from dlmengine.layers.packed import GROUP, Arena, Packed
+from dlmengine.layers.packed import Arena, Packed
 from dlmengine.layers.product import WIDTHS, kernel_product
 from dlmengine.steering.op import extension
 
-CPU = torch.device("cpu")
+GROUP = 32  # of torch's 4-bit weights
 
 
 def torchs_own(matrix):
@@ -40,7 +40,7 @@ def test_the_product(case, tokens):
     matrix = random_states(rows, columns)[0]
     products = {"oneDNN": Linear(matrix, None, tuned=True)} | torchs_own(matrix)
     for name, bits in WIDTHS.items():
-        given = {"weight": Packed.of([matrix], bits, CPU, Arena()), "bias": None, "gelu": None}
+        given = {"weight": Packed.of([matrix], bits, Arena()), "bias": None, "gelu": None}
         for number, kernel in enumerate(extension.product_kernels()):
             products[f"{name} {kernel}"] = partial(kernel_product, **given, kernel=number)
     x = random_states(tokens, columns)

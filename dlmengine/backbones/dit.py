@@ -136,7 +136,8 @@ class DiT(Backbone):
         widths = {f"{name}.adaLN_modulation": MODULATIONS * d for name in blocks}
         widths[f"{prefix}output_layer.adaLN_modulation"] = 2 * d
         self.adaptive = weights.merged(*weights.borrow_all(widths, small, bias=True))
-        self.timeless = self.modulation(torch.zeros(1, device=weights.device))
+        is_dry, no_noise = self.head_norm.is_meta, torch.zeros(1, device=weights.device)
+        self.timeless = () if is_dry else self.modulation(no_noise)
         self.blocks = nn.ModuleList(
             Block(config, weights, name, n) for n, name in enumerate(blocks)
         )

@@ -16,7 +16,7 @@ from dlmengine.backbones.config import (
 )
 from dlmengine.backbones.llama import gated_mlp
 from dlmengine.backbones.weights import Weights
-from dlmengine.layers.mlp import Experts, Route
+from dlmengine.layers.experts import Route
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.passes import Context, Pass
 from dlmengine.layers.rotation import frequencies, rotation
@@ -178,9 +178,8 @@ class Mixture(nn.Module):
         self.gains = weights.exact(f"{name}.router.per_expert_scale", count)
         ups = weights.borrow(f"{name}.experts.gate_up_proj", count, 2 * wide, d)
         downs = weights.borrow(f"{name}.experts.down_proj", count, d, wide)
-        self.experts = Experts(
-            weights.gated_mlp(up[:wide], up[wide:], down, gelu=True)
-            for up, down in zip(ups, downs, strict=True)
+        self.experts = weights.experts(
+            [(*up.chunk(2), down) for up, down in zip(ups, downs, strict=True)], gelu=True
         )
 
     def route(self, x: Tensor) -> Route:

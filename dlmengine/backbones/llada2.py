@@ -7,9 +7,10 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from dlmengine.backbones.base import Spec
-from dlmengine.backbones.llama import Config, Layout, gated_mlp
+from dlmengine.backbones.llama import Config, Layout, borrow_mlp, gated_mlp
 from dlmengine.backbones.weights import Weights
-from dlmengine.layers.mlp import Experts, Route, sigmoid
+from dlmengine.layers.experts import Route
+from dlmengine.layers.mlp import sigmoid
 from dlmengine.steering.op import ordered_linear
 
 
@@ -78,8 +79,8 @@ class Mixture(nn.Module):
         self.config = config
         self.router = weights.exact(f"{name}.gate.weight", count, d)
         self.bias = weights.exact(f"{name}.gate.expert_bias", count)
-        self.experts = Experts(
-            gated_mlp(weights, f"{name}.experts.{n}", d, wide) for n in range(count)
+        self.experts = weights.experts(
+            [borrow_mlp(weights, f"{name}.experts.{n}", d, wide) for n in range(count)]
         )
         wide *= config.num_shared_experts
         self.shared = gated_mlp(weights, f"{name}.shared_experts", d, wide)
@@ -96,5 +97,5 @@ class Mixture(nn.Module):
         chosen = scores.gather(1, experts)
         return Route(experts, config.routed_scaling_factor * chosen / (chosen.sum(1, True) + 1e-20))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.shared(x).add_(self.experts(x, self.route(x)))
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self.shared(x, residual).add_(self.experts(x, self.route(x)))

@@ -113,9 +113,15 @@ class Config(ModelConfig):
 def gated_mlp(
     weights: Weights, name: str, d: int, wide: int, parts: Sequence[str] = MLP, gelu: bool = False
 ) -> nn.Module:
-    shapes = zip(parts, [(wide, d), (wide, d), (d, wide)], strict=True)
-    gate, up, down = (weights.borrow(f"{name}.{part}.weight", *shape) for part, shape in shapes)
+    gate, up, down = borrow_mlp(weights, name, d, wide, parts)
     return weights.gated_mlp(gate, up, down, gelu)
+
+
+def borrow_mlp(
+    weights: Weights, name: str, d: int, wide: int, parts: Sequence[str] = MLP
+) -> list[Tensor]:
+    shapes = zip(parts, [(wide, d), (wide, d), (d, wide)], strict=True)
+    return [weights.borrow(f"{name}.{part}.weight", *shape) for part, shape in shapes]
 
 
 def norm(config: Config, weights: Weights, name: str) -> RMSNorm:
@@ -161,8 +167,8 @@ class Block(nn.Module):
         self.mlp = config.mlp(weights, name, layer)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = self.mix(self.attention(self.attention_norm(x), context)).add_(context.queries.pick(x))
-        return self.mlp(self.mlp_norm(x)).add_(x)
+        x = self.mix(self.attention(self.attention_norm(x), context), context.queries.pick(x))
+        return self.mlp(self.mlp_norm(x), x)
 
 
 class Llama(Backbone):

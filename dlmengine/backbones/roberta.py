@@ -65,8 +65,8 @@ class Block(nn.Module):
         self.mlp_norm = norm(config, weights, f"{name}.output.LayerNorm")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = self.attention_norm(self.mix(self.attention(x, context)).add_(context.queries.pick(x)))
-        return self.mlp_norm(self.down(self.up(x)).add_(x))
+        x = self.attention_norm(self.mix(self.attention(x, context), context.queries.pick(x)))
+        return self.mlp_norm(self.down(self.up(x), x))
 
 
 class Roberta(Backbone):
@@ -101,10 +101,9 @@ class Roberta(Backbone):
             frame=(start, end),
         )
         self.embedding = weights.embedding(f"{name}.word_embeddings.weight", vocabulary, d)
-        self.positions = (
-            weights.take(f"{name}.position_embeddings.weight", config.max_position_embeddings, d)
-            + weights.take(f"{name}.token_type_embeddings.weight", config.type_vocab_size, d)[0]
-        )
+        places, kinds = config.max_position_embeddings, config.type_vocab_size
+        self.positions = weights.take(f"{name}.position_embeddings.weight", places, d)
+        self.first_type = weights.take(f"{name}.token_type_embeddings.weight", kinds, d)[0]
         self.embedding_norm = norm(config, weights, f"{name}.LayerNorm")
         self.blocks = nn.ModuleList(Block(config, weights, n) for n in range(self.spec.depth))
         self.dense = weights.linear("lm_head.dense", d, d, gelu="none")
@@ -115,7 +114,7 @@ class Roberta(Backbone):
     def embed(self, run: Pass) -> tuple[Tensor, Context]:
         # RoBERTa numbers positions from just above the pad id.
         positions = run.shown.positions + (self.spec.pad_id + 1)
-        x = self.embedding(run.ids) + F.embedding(positions, self.positions)
+        x = self.embedding(run.ids) + (F.embedding(positions, self.positions) + self.first_type)
         return self.embedding_norm(x), Context(run, run.shown)
 
     def finish(self, x: Tensor, context: Context) -> Tensor:

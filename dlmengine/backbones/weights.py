@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from dlmengine.errors import LoadError
 from dlmengine.layers.attention import Attention
+from dlmengine.layers.experts import Experts, GroupedLinear
 from dlmengine.layers.linear import Embedding, Linear, onednn_serves
 from dlmengine.layers.mlp import GatedMLP
-from dlmengine.layers.packed import FLOATS, FORMATS, Arena, Packed, packed_bytes
+from dlmengine.layers.packed import FLOATS, FORMATS, PANEL, Arena, Packed, interleaved, packed_bytes
 from dlmengine.layers.product import SERVES_FLOATS, Gelu
 
 
@@ -75,11 +77,20 @@ class Weights:
     def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: bool = False) -> GatedMLP:
         """From borrowed matrices. With `gelu`, the gate takes the tanh GELU in place of SiLU."""
         if self.bits and self.uses_kernel:
-            both = Packed.gating(gate, up, self.bits, self.device, self.arena)
+            both = replace(self._packed(interleaved(gate, up)), gated=len(gate))
             gated = Linear(both, None, True, "tanh" if gelu else None)
             return GatedMLP(gated, None, self.merged([down], None))
         first, second, third = (self.merged([matrix], None) for matrix in (gate, up, down))
         return GatedMLP(first, second, third, gelu)
+
+    def experts(self, mlps: Sequence[Sequence[Tensor]], gelu: bool = False) -> Experts:
+        """From each one's arguments of `gated_mlp`."""
+        count, (width, wide) = len(mlps), mlps[0][2].shape
+        gated, down = self._stacked_experts(mlps)
+        return Experts(
+            GroupedLinear(gated, count, wide, self.tuned, "tanh" if gelu else None, gated=True),
+            GroupedLinear(down, count, width, self.tuned, None, gated=False),
+        )
 
     def borrow_all(
         self, outputs: Mapping[str, int], inputs: int, bias: bool
@@ -110,16 +121,27 @@ class Weights:
         project = self.merged(qkv[first:], biases and biases[first:])
         return Attention(project, query, heads, len(qkv[1]) // size, size, layer)
 
+    def _stacked_experts(self, mlps: Sequence[Sequence[Tensor]]) -> list[Tensor | Packed]:
+        first = mlps[0][2]
+        filler = first.new_zeros(-len(first) % PANEL, first.shape[1])
+        gated = [part for gate, up, _ in mlps for part in interleaved(gate, up)]
+        downs = [part for *_, down in mlps for part in (down, filler)]
+        return [self._packed(parts) if self.bits else torch.cat(parts) for parts in (gated, downs)]
+
     def _packed(self, parts: Sequence[Tensor]) -> Packed:
         assert self.bits is not None
-        return Packed.of(parts, self.bits, self.device, self.arena)
+        return Packed.of(parts, self.bits, self.arena).to(self.device)
 
 
 class Manifest(Weights):
-    """A dry run on the meta device, which notes the name and shape of all that is asked for."""
+    """A dry run with meta tensors, which notes the name and shape of all that is asked for.
+
+    Arithmetic on those makes torch import its compiler, which takes seconds. So they are only cut
+    into views, and the little that a constructor computes by itself is on the CPU.
+    """
 
     def __init__(self) -> None:
-        super().__init__(torch.device("meta"), torch.float32)
+        super().__init__(torch.device("cpu"), torch.float32, tuned=False)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.matrices: list[tuple[int, int]] = []  # those that a format would round
 
@@ -129,16 +151,25 @@ class Manifest(Weights):
 
     def embedding(self, name: str, vocabulary: int, width: int) -> Embedding:
         self.matrices.append((vocabulary, width))
-        return super().embedding(name, vocabulary, width)
+        table = self.take(name, vocabulary, width)
+        return Embedding(table, table.device, self.dtype)
 
     def linear_of(self, parts: Sequence[Tensor], bias: Tensor | None, gelu: Gelu = None) -> Linear:
         self.matrices.append((sum(map(len, parts)), parts[0].shape[1]))
-        return super().linear_of(parts, bias, gelu)
+        return Linear(torch.empty(self.matrices[-1], device="meta"), None, False, gelu)
+
+    def merged(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> Linear:
+        return self.linear_of(weights, None)
 
     def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: bool = False) -> GatedMLP:
         mlp = super().gated_mlp(gate, up, down, gelu)
         self.matrices[-3:-1] = [(len(gate) + len(up), gate.shape[1])]  # they share their panels
         return mlp
+
+    def _stacked_experts(self, mlps: Sequence[Sequence[Tensor]]) -> list[Tensor | Packed]:
+        width, wide = mlps[0][2].shape
+        self.matrices += [(2 * wide, width), (width, wide)] * len(mlps)
+        return [torch.empty(len(mlps), 1, device="meta")] * 2
 
     @property
     def parameters(self) -> int:

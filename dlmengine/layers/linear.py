@@ -9,8 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dlmengine.layers.packed import Packed
-from dlmengine.layers.product import Gelu, activated, check_once, kernel_product, plain_product
+from dlmengine.layers.hadamard import padded
+from dlmengine.layers.packed import FLOATS, Packed
+from dlmengine.layers.product import (
+    Gelu,
+    activated,
+    check_once,
+    has_integer_product,
+    integer_product,
+    kernel_product,
+    plain_product,
+)
 
 EXPANDED_FOR_GRADIENT = 2**19  # weights; few enough to be used while they are still in cache
 
@@ -52,13 +61,20 @@ class Linear(nn.Module):
             if tuned and weight.codes.is_cpu:
                 check_once()
                 self.product, bias = kernel_product, None if bias is None else bias.float()
+            elif tuned and has_integer_product(weight.codes.device):
+                self.product = integer_product
         self.weight, self.bias, self.gelu = weight, bias, gelu
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.requires_grad:
-            return self.product(x, self.weight, self.bias, self.gelu)
-        gated = self.weight.gated if isinstance(self.weight, Packed) else 0
-        return activated(_FrozenProduct.apply(x, self), self.gelu, gated)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        is_fused = residual is None or not residual.requires_grad
+        if x.requires_grad:
+            gated = self.weight.gated if isinstance(self.weight, Packed) else 0
+            y = activated(_FrozenProduct.apply(x, self), self.gelu, gated)
+        elif is_fused and self.product is kernel_product:
+            return self.product(x, self.weight, self.bias, self.gelu, 0, residual)
+        else:
+            y = self.product(x, self.weight, self.bias, self.gelu)
+        return y if residual is None else y.add_(residual)
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -81,10 +97,15 @@ class _FrozenProduct(torch.autograd.Function):
         if isinstance(weight, Tensor):
             return dy @ (weight.to_dense() if weight.is_mkldnn else weight), None
         flat, slabs = dy.reshape(-1, weight.rows).float(), list(weight.split(EXPANDED_FOR_GRADIENT))
-        dx = flat.new_zeros(len(flat), weight.columns)
+        is_rotated = weight.bits != FLOATS
+        if is_rotated:
+            flat = flat * weight.row_scales
+        dx = flat.new_zeros(len(flat), padded(weight.columns) if is_rotated else weight.columns)
         for slab, part in zip(slabs, flat.split([slab.rows for slab in slabs], 1), strict=True):
-            dx.addmm_(part, slab.expand(torch.float32))
-        return dx.view(*dy.shape[:-1], -1).to(dy.dtype), None
+            matrix = slab.integers()[: slab.rows] if is_rotated else slab.expand(torch.float32)
+            dx.addmm_(part, matrix.float())
+        dx = weight.rotate_back(dx) if is_rotated else dx
+        return dx.reshape(*dy.shape[:-1], -1).to(dy.dtype), None
 
 
 def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: Gelu) -> Tensor:

@@ -1,9 +1,5 @@
-"""The gated MLP of the Llama-like families, and a mixture of such experts."""
+"""The gated MLP of the Llama-like families."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -28,32 +24,9 @@ class GatedMLP(nn.Module):
         super().__init__()
         self.gate, self.up, self.down, self.gelu = gate, up, down, gelu
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         gate = self.gate(x)
         if self.up is None:
-            return self.down(gate)
+            return self.down(gate, residual)
         gate = F.gelu(gate, approximate="tanh") if self.gelu else F.silu(gate, inplace=True)
-        return self.down(gate.mul_(self.up(x)))
-
-
-class Route(NamedTuple):
-    experts: Tensor  # [N, k]
-    weights: Tensor  # [N, k], in float32
-
-
-class Experts(nn.Module):
-    """Tokens are grouped by expert, so a pass reads each expert's weights once at most."""
-
-    def __init__(self, mlps: Iterable[nn.Module]) -> None:
-        super().__init__()
-        self.mlps = nn.ModuleList(mlps)
-
-    def forward(self, x: Tensor, route: Route) -> Tensor:
-        chosen, (tokens, k) = route.experts.flatten(), route.experts.shape
-        order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=len(self.mlps))
-        groups = x.flatten(0, -2).index_select(0, order // k).split(counts.tolist())
-        grouped = torch.cat([mlp(g) for mlp, g in zip(self.mlps, groups, strict=True) if len(g)])
-        # Put back and summed in a fixed order, which neither `index_add_` nor a product has.
-        outputs = grouped.index_select(0, order.argsort()).view(tokens, k, -1)
-        first, *others = (outputs.float() * route.weights[..., None]).unbind(1)
-        return sum(others, first).to(x.dtype).view(x.shape)
+        return self.down(gate.mul_(self.up(x)), residual)

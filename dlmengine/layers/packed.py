@@ -1,25 +1,31 @@
-"""A matrix in 32, 8 or 4 bits: packing it, and expanding it again, in plain torch."""
+"""A matrix in 32, 8 or 5 bits: packing it, and expanding it again in plain torch."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-FORMATS = {"int8": 8, "int4": 4}
+from dlmengine.layers.hadamard import GROUP, padded, rotated, signs
+from dlmengine.layers.passes import take
+from dlmengine.steering.op import extension
+
+# int4 spends on a fifth bit what other 4-bit formats spend on their groups' scales.
+FORMATS = {"int8": 8, "int4": 5}
 FLOATS = 32  # the bits of a matrix that is laid out for the kernel, but not rounded
-GROUP = 32  # neighbouring inputs that share a scale
 PANEL = 32  # rows that the CPU kernel reads together
-ROUNDED_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}  # on a CPU, few enough to stay in cache
+LEVELS = extension.levels  # the sizes of a 5-bit weight
+ROUNDED_AT_ONCE = 2**17  # by each thread; few enough to stay in its cache
+
+_pack = torch.ops.dlmengine.pack_.default
 
 
 def packed_bytes(rows: int, columns: int, bits: int) -> int:
-    return -(-rows // PANEL) * PANEL * -(-columns // GROUP) * (GROUP * bits // 8 + 2)
+    return (rows + -rows % PANEL) * (padded(columns) * bits // 8 + 8) + 4 * columns
 
 
 class Arena:
@@ -31,12 +37,13 @@ class Arena:
 
     LEAST, MOST, LINE = 2**22, 2**28, 64
 
-    def __init__(self) -> None:
-        self._free, self._block = np.empty(0, np.uint8), self.LEAST
+    def __init__(self, first: np.ndarray | None = None) -> None:
+        self._free = np.empty(0, np.uint8) if first is None else first
+        self._block = self.LEAST
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if len(self._free) < size + self.LINE:
+        if len(self._free) < size + -self._free.ctypes.data % self.LINE:
             self._free = np.empty(max(size + self.LINE, self._block), np.uint8)
             self._block = min(4 * len(self._free), self.MOST)
         start = -self._free.ctypes.data % self.LINE
@@ -46,117 +53,161 @@ class Arena:
 
 @dataclass(frozen=True)
 class Packed:
-    """weight = (code - 2^(bits - 1)) * scale, laid out as csrc/matmul/product.h describes.
+    """weight = rotated(integers) * scale * gains, laid out as csrc/matmul/product.h describes.
 
-    Off the CPU a panel is one row, so that expanding reads memory in order.
+    Off the CPU, the codes have the same shape but lie row by row, as torch's products want.
     """
 
-    codes: Tensor  # uint8 [panels, groups, bits, rows of a panel, 4]
-    scales: Tensor | None  # bfloat16 [panels, groups, rows of a panel]; None for floats
+    codes: Tensor  # uint8 [panels, groups, 2 * bits, PANEL, 4]
+    scales: Tensor | None  # float32 [panels, 2, PANEL]: scales, and sums; None for floats
+    gains: Tensor | None  # float32 [columns], by which inputs are multiplied; None for floats
     rows: int
     columns: int
-    gated: int = 0  # if `gating` made it, its outputs
+    gated: int = 0  # if its rows are `interleaved`, its outputs
+
+    @classmethod
+    def empty(cls, rows: int, columns: int, bits: int, arena: Arena | None = None) -> Self:
+        panels, groups = -(-rows // PANEL), padded(columns) // GROUP
+        empty = partial(torch.empty, device="cpu") if arena is None else arena.empty
+        codes = empty(panels, groups, 2 * bits, PANEL, 4, dtype=torch.uint8)
+        scales = None if bits == FLOATS else empty(panels, 2, PANEL, dtype=torch.float32)
+        gains = None if bits == FLOATS else empty(columns, dtype=torch.float32)
+        return cls(codes, scales, gains, rows, columns)
 
     @classmethod
     def of(
-        cls, parts: Sequence[Tensor], bits: int, device: torch.device, arena: Arena | None = None
+        cls,
+        parts: Sequence[Tensor],
+        bits: int,
+        arena: Arena | None = None,
+        gains: Tensor | None = None,
+        kernel: int = 0,
     ) -> Self:
-        """Stack and round matrices of any dtype and device, with no float copy of the whole."""
-        rows, columns = sum(map(len, parts)), parts[0].shape[1]
-        height = PANEL if device.type == "cpu" else 1
-        panels, groups = -(-rows // height), -(-columns // GROUP)
-        empty = partial(torch.empty, device=device) if arena is None else arena.empty
-        codes = empty(panels, groups, bits, height, 4, dtype=torch.uint8)
-        scales = None if bits == FLOATS else empty(panels, groups, height, dtype=torch.bfloat16)
-        step = max(ROUNDED_AT_ONCE.get(device.type, rows * columns) // (height * columns), 1)
-        for n, slab in enumerate(_slabs(parts, step * height)):
-            padding = (0, -columns % GROUP, 0, -len(slab) % height)
-            slab = slab.to(device).float().contiguous()
-            slab = F.pad(slab, padding) if any(padding) else slab
-            code, here = slab.reshape(-1, height, groups, GROUP), slice(n * step, (n + 1) * step)
-            if scales is not None:
-                code, scale = _round(code, bits)
-                scales[here] = scale.transpose(1, 2)
-            codes.view(torch.int32)[here, ..., 0] = code.view(torch.int32).permute(0, 2, 3, 1)
-        return cls(codes, scales, rows, columns)
+        """Stack and round matrices of any dtype on the CPU, with no float copy of the whole.
 
-    @classmethod
-    def gating(
-        cls, gate: Tensor, up: Tensor, bits: int, device: torch.device, arena: Arena | None = None
-    ) -> Self:
-        """Half a panel of each in turn, so that one product can multiply their outputs."""
-        half = PANEL // 2
-        filler = gate.new_zeros(-len(gate) % half, gate.shape[1])
-        pairs = zip(gate.split(half), up.split(half), strict=True)
-        parts = [part for pair in pairs for part in pair]
-        parts[-1:] = filler, parts[-1], filler
-        return replace(cls.of(parts, bits, device, arena), gated=len(gate))
+        Where `gains` is small, the weights are kept the more exactly.
+        """
+        packed = cls.empty(sum(map(len, parts)), parts[0].shape[1], bits, arena)
+        inverse = None
+        if packed.gains is not None:
+            packed.gains[:] = signs(packed.columns) * (1 if gains is None else gains.abs())
+            inverse = 1 / packed.gains
+        step = max(ROUNDED_AT_ONCE // (PANEL * packed.columns), 1) * torch.get_num_threads()
+        for n, slab in enumerate(_slabs(parts, step * PANEL)):
+            own = packed.part(n * step, len(slab))
+            _pack(own.codes, own.scales, inverse, slab, kernel)
+        return packed
+
+    @property
+    def bits(self) -> int:
+        return self.codes.shape[2] // 2
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [t for t in (self.codes, self.scales, self.gains) if t is not None]
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def row_scales(self) -> Tensor:
+        assert self.scales is not None
+        return self.scales[:, 0].flatten()[: self.rows]
+
+    def to(self, device: torch.device) -> Self:
+        if device.type == "cpu":
+            return self
+        codes = self.codes.view(torch.int32).permute(0, 3, 1, 2, 4).contiguous().to(device)
+        scales, gains = (None if t is None else t.to(device) for t in (self.scales, self.gains))
+        return replace(
+            self, codes=codes.permute(0, 2, 3, 1, 4).view(torch.uint8), scales=scales, gains=gains
+        )
+
+    def integers(self) -> Tensor:
+        """The rotated rows in int8, with all of their padding."""
+        return _integers(self._words.flatten(0, 1))
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Inputs in the basis of `integers`, in float32 at least."""
+        assert self.gains is not None
+        return rotated(x * self.gains)
+
+    def rotate_back(self, rows: Tensor) -> Tensor:
+        """The transpose of `rotate`."""
+        assert self.gains is not None
+        return rotated(rows)[..., : self.columns] * self.gains
 
     def expand(self, dtype: torch.dtype) -> Tensor:
         """The matrix in floats."""
-        return self._floats((slice(None),), dtype).flatten(0, 1)[: self.rows]
+        scales = None if self.scales is None else self.row_scales
+        return self._floats(self._words.flatten(0, 1)[: self.rows], scales, dtype)
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """The rows `ids` in floats."""
-        height = self.codes.shape[3]
-        return self._floats((ids // height, ids % height), dtype)
+        at = ids // PANEL, ids % PANEL
+        scales = None if self.scales is None else self.scales[:, 0][at]
+        return self._floats(self._words[at], scales, dtype)
 
     def split(self, size: int) -> Iterator["Packed"]:
         """Views of whole panels, each of about `size` weights at most."""
-        height = self.codes.shape[3]
-        step = max(size // (height * self.columns), 1)
+        step = max(size // (PANEL * self.columns), 1)
         for first in range(0, len(self.codes), step):
-            rows, here = min(step * height, self.rows - first * height), slice(first, first + step)
-            scales = None if self.scales is None else self.scales[here]
-            yield Packed(self.codes[here], scales, rows, self.columns)
+            yield self.part(first, min(step * PANEL, self.rows - first * PANEL))
 
-    def _floats(self, at: tuple[slice | Tensor, ...], dtype: torch.dtype) -> Tensor:
-        """`at` indexes the panels and their rows."""
-        words = self.codes.view(torch.int32)[..., 0].permute(0, 3, 1, 2)[at].contiguous()
-        if self.scales is None:
-            return words.view(torch.float32).flatten(-2)[..., : self.columns].to(dtype)
-        bits, codes = words.shape[-1], words.view(torch.uint8)
-        if bits == 4:
-            codes = torch.cat([codes & 15, codes >> 4], -1)
-        scales = self.scales.transpose(1, 2)[at][..., None].to(dtype)
-        weights = codes.to(dtype).sub_(2 ** (bits - 1)).mul_(scales)
-        return weights.flatten(-2)[..., : self.columns]
+    def part(self, first_panel: int, rows: int) -> "Packed":
+        here = slice(first_panel, first_panel - -rows // PANEL)
+        scales = None if self.scales is None else self.scales[here]
+        return Packed(self.codes[here], scales, self.gains, rows, self.columns)
+
+    @property
+    def _words(self) -> Tensor:
+        """[panels, PANEL, groups, 2 * bits]"""
+        return self.codes.view(torch.int32)[..., 0].permute(0, 3, 1, 2)
+
+    def _floats(self, words: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if scales is None:
+            return words.contiguous().view(torch.float32).flatten(-2)[..., : self.columns].to(dtype)
+        integers = _integers(words).to(torch.promote_types(dtype, torch.float32))
+        return (self.rotate_back(integers) * scales[..., None]).to(dtype)
+
+
+def interleaved(gate: Tensor, up: Tensor) -> list[Tensor]:
+    """Half a panel of each in turn, so that one product can multiply their outputs."""
+    half = PANEL // 2
+    filler = gate.new_zeros(-len(gate) % half, gate.shape[1])
+    parts = [part for pair in zip(gate.split(half), up.split(half), strict=True) for part in pair]
+    parts[-1:] = filler, parts[-1], filler
+    return parts
+
+
+def _integers(words: Tensor) -> Tensor:
+    """From [..., groups, 2 * bits] to [..., groups * GROUP]."""
+    codes = words.contiguous().view(torch.int8)
+    if words.shape[-1] == 16:
+        return codes.flatten(-2)
+    levels, bit = _tables(words.device)
+    nibbles, signs = codes[..., :32], codes[..., 32:].unflatten(-1, (2, 1, 4))
+    index = torch.cat([nibbles & 15, nibbles >> 4 & 15], -1) + (signs >> bit & 1).flatten(-3) * 16
+    return take(levels, index.flatten(-2).int())
+
+
+@cache
+def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    levels = [*LEVELS, *(-level for level in LEVELS)]
+    small = partial(torch.tensor, dtype=torch.int8, device=device)
+    return small(levels), small([[bit] for bit in range(8)])
 
 
 def _slabs(parts: Sequence[Tensor], rows: int) -> Iterator[Tensor]:
-    """`torch.cat(parts).split(rows)`, a slab at a time."""
-    held: list[Tensor] = []
+    """`torch.cat(parts).split(rows)` in float32 on the CPU. Each slab overwrites the last."""
+    rows = min(rows, sum(map(len, parts)))
+    slab, filled = torch.empty(rows, parts[0].shape[1], dtype=torch.float32, device="cpu"), 0
     for part in parts:
-        while len(part):
-            room = rows - sum(map(len, held))
-            held.append(part[:room])
-            part = part[room:]
-            if len(held[-1]) == room:
-                yield torch.cat(held) if held[1:] else held[0]
-                held = []
-    if held:
-        yield torch.cat(held)
-
-
-def _round(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """The bytes and the scale of each group along the last axis."""
-    if bits == 8:
-        # -128 is left out: AVX2 moves the weights' signs to the inputs.
-        lowest, highest = -127, 127
-        scale = groups.abs().amax(-1, keepdim=True) / highest
-    else:
-        # The largest weight gets the code -8, whatever its sign, so that all 16 codes are used.
-        lowest, highest = -8, 7
-        top, bottom = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
-        scale = torch.where(top > -bottom, top, bottom) / lowest
-    scale = scale.bfloat16()
-    code = (groups / torch.where(scale == 0, 1, scale).float()).round_().clamp_(lowest, highest)
-    code = code.add_(2 ** (bits - 1))
-    if bits == 4:
-        code = code[..., : GROUP // 2].add(code[..., GROUP // 2 :], alpha=16)
-    # By way of int32, from which torch converts in vectors.
-    return code.int().to(torch.uint8), scale[..., 0]
+        while count := min(len(part), rows - filled):
+            slab[filled : filled + count] = part[:count]
+            part, filled = part[count:], (filled + count) % rows
+            if not filled:
+                yield slab
+    if filled:
+        yield slab[:filled]

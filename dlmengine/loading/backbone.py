@@ -1,23 +1,22 @@
 """From a config to a backbone: check every tensor and the memory, then load."""
 
-import hashlib
 import logging
 from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from dlmengine.backbones.base import Backbone
 from dlmengine.backbones.families import build
-from dlmengine.backbones.weights import Manifest, RandomWeights, Weights
+from dlmengine.backbones.weights import Manifest, RandomWeights
 from dlmengine.errors import LoadError, unknown
-from dlmengine.io.hashing import digest
-from dlmengine.layers.linear import Embedding
 from dlmengine.layers.packed import FORMATS
+from dlmengine.loading import cache
+from dlmengine.loading.balance import input_gains
 from dlmengine.loading.checkpoint import Checkpoint
 from dlmengine.loading.device import free_memory
-from dlmengine.steering.records import ModelIdentity, sample_embedding
+from dlmengine.loading.stored import MappedWeights, StaleCacheError, StoredWeights
+from dlmengine.steering.records import ModelIdentity
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +53,39 @@ def load_backbone(
             checkpoint.id,
             f"{manifest.parameters:,}",
         )
-    weights = StoredWeights(checkpoint, device, dtype, tuned, format)
-    return build(checkpoint.config, weights), weights.identity()
+    if format is None:
+        weights = StoredWeights(checkpoint, device, dtype, tuned)
+        return build(checkpoint.config, weights), weights.identity()
+    # A GPU would have to copy the weights anyway.
+    is_kept = device.type == "cpu" and tuned and manifest.bytes(dtype, format) >= cache.LEAST_BYTES
+    folder = cache.cache_folder() if is_kept else None
+    cached = None if folder is None else cache.CachedWeights(folder, checkpoint, format)
+    return _load_rounded(checkpoint, device, dtype, tuned, format, cached)
+
+
+def _load_rounded(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    tuned: bool,
+    format: str,
+    cached: cache.CachedWeights | None,
+) -> tuple[Backbone, ModelIdentity]:
+    if cached and (found := cached.open()):
+        mapped = MappedWeights(found[0], checkpoint, device, dtype, tuned, format)
+        try:
+            return build(checkpoint.config, mapped), found[1]
+        except StaleCacheError:
+            logger.warning("%s differs from its source, and is made again.", cached.path)
+    # Rounded twice: first only to see its inputs, since the floats may not fit in memory.
+    trial = StoredWeights(checkpoint, device, torch.float32, tuned, format)
+    gains = input_gains(build(checkpoint.config, trial), trial.rounded)
+    del trial
+    weights = StoredWeights(checkpoint, device, dtype, tuned, format, gains)
+    model, identity = build(checkpoint.config, weights), weights.identity()
+    if cached:
+        cached.write(weights.rounded, identity)
+    return model, identity
 
 
 def random_backbone(
@@ -103,52 +133,3 @@ def check_memory(
         f"{model} needs {needed / 1e9:.1f} GB in {format or str(dtype).removeprefix('torch.')}, "
         f"but {device} has {free / 1e9:.1f} GB free. {hint}."
     )
-
-
-class StoredWeights(Weights):
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: torch.device,
-        dtype: torch.dtype,
-        tuned: bool,
-        format: str | None = None,
-    ) -> None:
-        super().__init__(device, dtype, tuned, format)
-        self.checkpoint = checkpoint
-        self.samples: dict[str, list[float]] = {}
-        self.columns: dict[str, str] = {}
-        self.embedding_sample: tuple[float, ...] | None = None
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        # A copy, so that the file's pages are let go at once.
-        return self._mapped(name).to(self.device, self.dtype, copy=True).contiguous()
-
-    def exact(self, name: str, *shape: int) -> Tensor:
-        return self._mapped(name).to(self.device, torch.float32, copy=True).contiguous()
-
-    def borrow(self, name: str, *shape: int) -> Tensor:
-        mapped = self._mapped(name)
-        return mapped if self.bits else mapped.to(self.device, self.dtype).contiguous()
-
-    def embedding(self, name: str, vocabulary: int, width: int) -> Embedding:
-        self.embedding_sample = sample_embedding(self.checkpoint.read(name))
-        return super().embedding(name, vocabulary, width)
-
-    def _mapped(self, name: str) -> Tensor:
-        mapped = self.checkpoint.read(name)
-        self.samples[name] = mapped.flatten()[:32].bfloat16().tolist()
-        self.columns[name] = digest(mapped[..., :1].bfloat16().view(torch.int16))
-        return mapped
-
-    def identity(self) -> ModelIdentity:
-        """Packs store both fingerprints, so neither may change."""
-        return ModelIdentity(
-            id=self.checkpoint.id,
-            revision=self.checkpoint.revision,
-            fingerprint=hashlib.sha256(repr(sorted(self.samples.items())).encode()).hexdigest()[
-                :16
-            ],
-            row_fingerprint=digest(self.columns),
-            embedding_sample=self.embedding_sample,
-        )

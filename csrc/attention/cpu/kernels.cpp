@@ -45,13 +45,8 @@ const std::vector<Kernel>& kernels() {
   static const auto supported = [] {
     std::vector<Kernel> found;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-      found.push_back({"avx512", avx512::attend, avx512::multiply});
-    }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found.push_back({"avx2", avx2::attend, avx2::multiply});
-    }
+    if (has_avx512()) found.push_back({"avx512", avx512::attend, avx512::multiply});
+    if (has_avx2()) found.push_back({"avx2", avx2::attend, avx2::multiply});
 #endif
     found.push_back({"portable", portable::attend, portable::multiply});
     return found;

@@ -1,7 +1,9 @@
 // Compiles the kernel for each instruction set, around that set's way to multiply bytes.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "../../targets.h"
@@ -10,30 +12,30 @@
 namespace dlmengine::matmul {
 namespace {
 
-// A group's sum is below 2^24, so floats hold it exactly.
+// Floats hold four products' sum exactly.
 namespace portable {
-constexpr int kLanes = 4, kTokens = 4, kFloatTokens = 6;
+constexpr int kLanes = 4, kTokens = 4, kFloatTokens = 6, kBias = 0;
 using Code = float;
 #include "../../vectors.h"
 
-template <int Bits>
+inline Bytes levels(Bytes index) {
+  for (int i = 0; i < 16; ++i) index[i] = kLevels[index[i]];
+  return index;
+}
+
 struct Dot {
-  using Sum = Floats;
   using Weights = std::array<Floats, 4>;
-  static Sum start(int32_t offset) { return Floats{} + static_cast<float>(offset); }
-  static Weights prepare(Words words) {
+  static Weights prepare(Bytes bytes) {
     Weights w;
     UNROLLED for (int i = 0; i < 4; ++i) {
-      w[i] = __builtin_convertvector((Ints)(words >> 8 * i & 0xff), Floats);
+      w[i] = __builtin_convertvector((Ints)((Words)bytes << (24 - 8 * i)) >> 24, Floats);
     }
     return w;
   }
-  static Sum add(Sum sum, const Weights& w, const Code* x) {
-    const Floats four = load<Floats>(x);
-    UNROLLED for (int i = 0; i < 4; ++i) sum += w[i] * four[i];
-    return sum;
+  static Words add(Words sum, const Weights& w, const Code* x) {
+    const Floats products = w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3];
+    return sum + (Words)__builtin_convertvector(products, Ints);
   }
-  static Floats finish(Sum sum, int32_t) { return sum; }
 };
 
 #include "kernel.h"
@@ -42,22 +44,18 @@ struct Dot {
 // Apple's compilers assume these instructions, and others do with -mcpu=native.
 #ifdef __ARM_FEATURE_DOTPROD
 namespace neon {
-constexpr int kLanes = 4, kTokens = 6, kFloatTokens = 12;
+constexpr int kLanes = 4, kTokens = 8, kFloatTokens = 12, kBias = 0;
 using Code = int8_t;
 #include "../../vectors.h"
 
-// sdot takes both sides as signed.
-template <int Bits>
+inline Bytes levels(Bytes index) { return (Bytes)vqtbl1q_s8(vld1q_s8(kLevels), (uint8x16_t)index); }
+
 struct Dot {
-  using Sum = Ints;
-  using Weights = Words;
-  static Sum start(int32_t offset) { return Sum{} + (Bits == 8 ? 0 : offset); }
-  static Weights prepare(Words words) { return Bits == 8 ? words ^ 0x80808080u : words; }
-  static Sum add(Sum sum, Weights w, const Code* x) {
-    const int8x8_t four = vcreate_s8(load<uint32_t>(x));
-    return (Sum)vdotq_lane_s32((int32x4_t)sum, (int8x16_t)w, four, 0);
+  using Weights = Bytes;
+  static Weights prepare(Bytes bytes) { return bytes; }
+  static Words add(Words sum, Weights w, const Code* x) {
+    return (Words)vdotq_lane_s32((int32x4_t)sum, (int8x16_t)w, vcreate_s8(load<uint32_t>(x)), 0);
   }
-  static Floats finish(Sum sum, int32_t) { return __builtin_convertvector(sum, Floats); }
 };
 
 #include "kernel.h"
@@ -67,48 +65,26 @@ struct Dot {
 #ifdef __x86_64__
 BEGIN_TARGET("avx2,fma")
 namespace avx2 {
-constexpr int kLanes = 8, kTokens = 4, kFloatTokens = 6;
+constexpr int kLanes = 8, kTokens = 4, kFloatTokens = 6, kBias = 0;
 using Code = int8_t;
 #include "../../vectors.h"
 
-inline __m256i add_pairs(__m256i halves) { return _mm256_madd_epi16(halves, _mm256_set1_epi16(1)); }
+inline Bytes levels(Bytes index) {
+  const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(kLevels));
+  return (Bytes)_mm256_shuffle_epi8(table, (__m256i)index);
+}
 
-template <int Bits>
-struct Dot;
-
-// vpmaddubsw would saturate on biased codes, so the weights' signs move to the inputs.
-template <>
-struct Dot<8> {
-  using Sum = Ints;
+// vpmaddubsw would saturate on biased inputs, so the weights' signs move to the inputs.
+struct Dot {
   struct Weights {
     __m256i size, sign;
   };
-  static Sum start(int32_t) { return Sum{}; }
-  static Weights prepare(Words words) {
-    const __m256i w = (__m256i)(words ^ 0x80808080u);
-    return {_mm256_abs_epi8(w), w};
-  }
-  static Sum add(Sum sum, const Weights& w, const Code* x) {
+  static Weights prepare(Bytes bytes) { return {_mm256_abs_epi8((__m256i)bytes), (__m256i)bytes}; }
+  static Words add(Words sum, const Weights& w, const Code* x) {
     const __m256i four = _mm256_sign_epi8(_mm256_set1_epi32(load<int32_t>(x)), w.sign);
-    return sum + (Ints)add_pairs(_mm256_maddubs_epi16(w.size, four));
-  }
-  static Floats finish(Sum sum, int32_t) { return __builtin_convertvector(sum, Floats); }
-};
-
-// Half a group's products fit in 16 bits.
-template <>
-struct Dot<4> {
-  static_assert(kGroup / 2 * 15 * 127 <= INT16_MAX);
-  using Sum = __m256i;
-  using Weights = Words;
-  static Sum start(int32_t) { return Sum{}; }
-  static Weights prepare(Words words) { return words; }
-  static Sum add(Sum sum, Weights w, const Code* x) {
-    const __m256i four = _mm256_set1_epi32(load<int32_t>(x));
-    return _mm256_add_epi16(sum, _mm256_maddubs_epi16((__m256i)w, four));
-  }
-  static Floats finish(Sum sum, int32_t offset) {
-    return __builtin_convertvector((Ints)add_pairs(sum) + offset, Floats);
+    sum += (Words)_mm256_madd_epi16(_mm256_maddubs_epi16(w.size, four), _mm256_set1_epi16(1));
+    asm("" : "+x"(sum));  // or the compiler reorders the sums, and runs out of registers
+    return sum;
   }
 };
 
@@ -116,22 +92,48 @@ struct Dot<4> {
 }  // namespace avx2
 END_TARGET
 
+#ifdef HAS_AVX_VNNI
+BEGIN_TARGET("avx2,fma,avxvnni")
+namespace avx_vnni {
+constexpr int kLanes = 8, kTokens = 6, kFloatTokens = 6, kBias = 128;
+using Code = uint8_t;
+#include "../../vectors.h"
+using avx2::levels;
+
+struct Dot {
+  using Weights = Bytes;
+  static Weights prepare(Bytes bytes) { return bytes; }
+  static Words add(Words sum, Weights w, const Code* x) {
+    const __m256i four = _mm256_set1_epi32(load<int32_t>(x));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(four), "x"(w));
+    return sum;
+  }
+};
+
+#include "kernel.h"
+}  // namespace avx_vnni
+END_TARGET
+#endif
+
 BEGIN_TARGET("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,fma")
 namespace vnni {
-constexpr int kLanes = 16, kTokens = 6, kFloatTokens = 12;
-using Code = int8_t;
+constexpr int kLanes = 16, kTokens = 12, kFloatTokens = 12, kBias = 128;
+using Code = uint8_t;
 #include "../../vectors.h"
 
-template <int Bits>
+inline Bytes levels(Bytes index) {
+  const __m512i table = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(kLevels));
+  return (Bytes)_mm512_shuffle_epi8(table, (__m512i)index);
+}
+
 struct Dot {
-  using Sum = Ints;
-  using Weights = Words;
-  static Sum start(int32_t offset) { return Sum{} + offset; }
-  static Weights prepare(Words words) { return words; }
-  static Sum add(Sum sum, Weights w, const Code* x) {
-    return (Sum)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, _mm512_set1_epi32(load<int32_t>(x)));
+  using Weights = Bytes;
+  static Weights prepare(Bytes bytes) { return bytes; }
+  // With the intrinsic, GCC copies each sum to another register and back.
+  static Words add(Words sum, Weights w, const Code* x) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_epi32(load<int32_t>(x))), "v"(w));
+    return sum;
   }
-  static Floats finish(Sum sum, int32_t) { return __builtin_convertvector(sum, Floats); }
 };
 
 #include "kernel.h"
@@ -141,21 +143,23 @@ END_TARGET
 
 }  // namespace
 
+#define KERNEL(name, set) Kernel{name, set::scratch_bytes, set::round, set::multiply, set::pack}
+
 const std::vector<Kernel>& kernels() {
   static const auto supported = [] {
     std::vector<Kernel> found;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-      found.push_back({"avx512-vnni", vnni::scratch_bytes, vnni::round, vnni::multiply});
+    if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
+      found.push_back(KERNEL("avx512-vnni", vnni));
     }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found.push_back({"avx2", avx2::scratch_bytes, avx2::round, avx2::multiply});
-    }
-#elif defined(__ARM_FEATURE_DOTPROD)
-    found.push_back({"neon", neon::scratch_bytes, neon::round, neon::multiply});
+#ifdef HAS_AVX_VNNI
+    if (has_avx2() && __builtin_cpu_supports("avxvnni")) found.push_back(KERNEL("avx-vnni", avx_vnni));
 #endif
-    found.push_back({"portable", portable::scratch_bytes, portable::round, portable::multiply});
+    if (has_avx2()) found.push_back(KERNEL("avx2", avx2));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    found.push_back(KERNEL("neon", neon));
+#endif
+    found.push_back(KERNEL("portable", portable));
     return found;
   }();
   return supported;

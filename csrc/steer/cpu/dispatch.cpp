@@ -59,13 +59,8 @@ const std::vector<Kernel> supported = [] {
   std::vector<Kernel> found;
 #ifdef __x86_64__
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-    found.push_back({"avx512", avx512::run});
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", avx2::run});
-  }
+  if (has_avx512()) found.push_back({"avx512", avx512::run});
+  if (has_avx2()) found.push_back({"avx2", avx2::run});
 #endif
   found.push_back({"portable", portable::run});
   return found;
