@@ -14,6 +14,7 @@ from dlmengine.errors import Error, FaultError, InputError, NumericError
 from dlmengine.layers.devices import Upload
 from dlmengine.layers.passes import Tap
 from dlmengine.runtime.assembly import assemble, lanes_of, shape_of
+from dlmengine.runtime.cores import free_cores
 from dlmengine.runtime.graphs import Graphs
 from dlmengine.runtime.lanes import Lane
 from dlmengine.runtime.queries import QueryRow, answers, labels_of
@@ -117,7 +118,8 @@ class Scheduler:
         """Run one pass, and return the rows that were in it. Those that are done have left."""
         while rows := self.admit():
             try:
-                drawn = self._pass(rows)
+                with free_cores(self.model.device):
+                    drawn = self._pass(rows)
             except Exception as failure:
                 if len(rows) > 1 and _is_out_of_memory(failure):
                     self.budget, self._good_passes = sum(row.size for row in rows) // 2, 0
