@@ -12,8 +12,9 @@ inline bool has_avx512() {
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
 }
 
+// Whether the compiler knows AVX-VNNI and AMX.
 #if __GNUC__ >= 11 || __clang_major__ >= 19
-#define HAS_AVX_VNNI
+#define HAS_NEW_X86
 #endif
 #elif defined(__aarch64__)
 #include <arm_neon.h>

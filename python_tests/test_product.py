@@ -269,6 +269,9 @@ def test_the_kernels_under_the_sanitizers(tmp_path):
     sources = [here / "product_driver.cpp", here.parent / "csrc/matmul/cpu/kernels.cpp"]
     flags = ["-std=c++17", "-Og", "-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"]
     sanitizers = "-fsanitize=address,undefined,float-cast-overflow"
+    flags += ["-include", here / "amx_model.h"]
     subprocess.run(["g++", *flags, sanitizers, *sources, "-o", tmp_path / "driver"], check=True)
     done = subprocess.run([tmp_path / "driver"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.split()) == (0, KERNELS), done.stderr
+    modelled = {"amx"} if {"avx512-vnni", "avx-vnni"} <= {*KERNELS} else set()
+    assert done.returncode == 0, done.stderr
+    assert {*done.stdout.split()} >= {*KERNELS} | modelled

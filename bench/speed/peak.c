@@ -32,6 +32,25 @@ double multiply_add(int64_t rounds) {
   return 2.0 * LANES * SUMS * rounds;
 }
 
+// The same for products of bytes, by AVX-512 VNNI. Returns 0 on a CPU without it.
+double multiply_bytes(int64_t rounds) {
+#ifdef __AVX512VNNI__
+  const Vec factor = (Vec){0} + half;
+  Vec sum[SUMS];
+#pragma GCC unroll 12
+  for (int i = 0; i < SUMS; ++i) sum[i] = factor + half * i;
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 12
+    for (int i = 0; i < SUMS; ++i) __asm__("vpdpbusd %1, %1, %0" : "+v"(sum[i]) : "v"(factor));
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < SUMS; ++i) result = sum[i];
+  return 2.0 * 4 * LANES * SUMS * rounds;
+#else
+  return 0;
+#endif
+}
+
 // Reads four streams at once, which keeps more loads in flight than one. Returns the bytes read.
 double read_all(const Vec* memory, int64_t bytes) {
   const int64_t n = bytes / sizeof(Vec) / 4;

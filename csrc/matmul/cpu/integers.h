@@ -65,9 +65,48 @@ void tile(const Code* x, const uint8_t* codes, int64_t groups, Prefetch& prefetc
   }
 }
 
+#ifdef WITH_AMX
+// As `tile`, for all 16 tokens. Those past the last give sums that nothing reads.
+template <int Bits>
+void amx_tile(const Code* x, const uint8_t* codes, int64_t groups, Prefetch& prefetch,
+              Totals totals, int) {
+  constexpr int kStride = kPanel * 4;
+  alignas(kLine) uint8_t unpacked[kGroup / 4 * kStride];
+  amx::start();
+  for (; groups > 0; --groups, x += kTokens * kGroup, codes += 2 * Bits * kStride) {
+    prefetch.advance(), prefetch.advance();
+    if constexpr (Bits != 8) {
+      UNROLLED for (int step = 0; step < kGroup / 4; ++step) {
+        for (int at = 0; at < kStride; at += kLine) {
+          store(unpacked + step * kStride + at, weights_at<Bits>(codes + at, step / 8, step % 8));
+        }
+      }
+    }
+    const uint8_t* weights = Bits == 8 ? codes : unpacked;
+    amx::load<2>(x, kGroup);
+    amx::load<3>(weights, kStride);
+    amx::add_products<0, 2, 3>();
+    amx::load<4>(weights + kLine, kStride);
+    amx::add_products<1, 2, 4>();
+  }
+  amx::store<0>(totals[0], sizeof *totals);
+  amx::store<1>(totals[0] + kLanes, sizeof *totals);
+  amx::release();
+}
+#endif
+
+template <int Bits, int T>
+constexpr auto tile_for() {
+#ifdef WITH_AMX
+  if constexpr (T > 8) return amx_tile<Bits>;  // fewer tokens wait for memory either way
+  else
+#endif
+    return tile<Bits, T>;
+}
+
 template <int Bits, size_t... T>
 constexpr auto integer_tiles(std::index_sequence<T...>) {
-  return std::array{tile<Bits, T + 1>...};
+  return std::array{tile_for<Bits, T + 1>()...};
 }
 
 // One block of tokens, whose inputs stay in the cache while the panels stream past.

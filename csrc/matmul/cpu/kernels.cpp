@@ -9,6 +9,10 @@
 #include "../../targets.h"
 #include "../product.h"
 
+#if defined(HAS_NEW_X86) && defined(__linux__)
+#include "amx.h"
+#endif
+
 namespace dlmengine::matmul {
 namespace {
 
@@ -92,7 +96,7 @@ struct Dot {
 }  // namespace avx2
 END_TARGET
 
-#ifdef HAS_AVX_VNNI
+#ifdef HAS_NEW_X86
 BEGIN_TARGET("avx2,fma,avxvnni")
 namespace avx_vnni {
 constexpr int kLanes = 8, kTokens = 6, kFloatTokens = 6, kBias = 128;
@@ -138,6 +142,19 @@ struct Dot {
 
 #include "kernel.h"
 }  // namespace vnni
+
+#ifdef DLMENGINE_AMX
+namespace tiled {
+constexpr int kLanes = 16, kTokens = 16, kFloatTokens = 12, kBias = 128;
+using Code = uint8_t;
+#include "../../vectors.h"
+using vnni::Dot, vnni::levels;
+
+#define WITH_AMX
+#include "kernel.h"
+#undef WITH_AMX
+}  // namespace tiled
+#endif
 END_TARGET
 #endif
 
@@ -149,10 +166,12 @@ const std::vector<Kernel>& kernels() {
   static const auto supported = [] {
     std::vector<Kernel> found;
 #ifdef __x86_64__
-    if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
-      found.push_back(KERNEL("avx512-vnni", vnni));
-    }
-#ifdef HAS_AVX_VNNI
+    const bool has_vnni = has_avx512() && __builtin_cpu_supports("avx512vnni");
+#ifdef DLMENGINE_AMX
+    if (has_vnni && amx::is_usable()) found.push_back(KERNEL("amx", tiled));
+#endif
+    if (has_vnni) found.push_back(KERNEL("avx512-vnni", vnni));
+#ifdef HAS_NEW_X86
     if (has_avx2() && __builtin_cpu_supports("avxvnni")) found.push_back(KERNEL("avx-vnni", avx_vnni));
 #endif
     if (has_avx2()) found.push_back(KERNEL("avx2", avx2));
