@@ -20,6 +20,14 @@ inline bool has_avx512() {
 #include <arm_neon.h>
 #endif
 
+inline bool is_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 #define PRAGMA(text) _Pragma(#text)
 // Unrolled early, a tile's sums stay in registers rather than on the stack.
 #define UNROLLED PRAGMA(GCC unroll 16)

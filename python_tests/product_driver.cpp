@@ -27,6 +27,12 @@ bool agrees(const Kernel& kernel, int bits, int64_t tokens, int64_t inputs, int6
   kernel.pack(matrix.data(), w, 0, w.panels() / 2);
   kernel.pack(matrix.data(), w, w.panels() / 2, w.panels());
 
+  std::vector<float> last(inputs);
+  kernel.unpack_row(w, rows - 1, last.data());
+  for (int64_t i = 0; i < inputs; ++i) {
+    if (!(std::abs(last[i] - matrix[(rows - 1) * inputs + i]) < 0.15)) return false;
+  }
+
   const Product p{x.data(), y.data(), tokens, outputs, w, bias.data(), residual.data(), {}, is_gated};
   std::vector<char> scratch(kernel.scratch_bytes(p));
   kernel.round(p, scratch.data(), 0, tokens / 2);

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from dlmengine.layers.norms import RMSNorm
+from dlmengine.layers.norms import LayerNorm, RMSNorm
 from dlmengine.layers.rotation import frequencies, plain_rotate, rotate, rotation
 
 
@@ -21,6 +21,15 @@ def test_the_norm(width, has_gain):
     expected = F.rms_norm(x.double(), [width], gain.double() if has_gain else None, 1e-5)
     assert_close(RMSNorm(gain, 1e-5)(x), expected.float())
     assert RMSNorm(gain, 1e-5)(x[:0]).shape == (0, 9, 3, width)
+
+
+@pytest.mark.parametrize("width", [1, 31, 100, 4096])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_the_layer_norm(width, has_bias):
+    x, (gain, bias) = noise(3, 9, 5, width)[:, :, 1:4] + 3, noise(2, width)
+    x[0, 0], x[1, 1, :, 0] = 0, 1e4
+    expected = F.layer_norm(x.double(), [width], gain.double(), bias.double() * has_bias, 1e-5)
+    assert_close(LayerNorm(gain, bias if has_bias else None, 1e-5)(x), expected.float())
 
 
 @pytest.mark.parametrize("size", [2, 14, 128])
@@ -42,9 +51,10 @@ def test_a_gradient_takes_the_plain_path():
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("rms_norm", (noise(2, 8), noise(7), 0.1), r"weight must have shape \[8\]"),
-        ("rms_norm", (noise(2, 0), None, 0.1), "at least one channel"),
-        ("rms_norm", (noise(2, 8).double(), None, 0.1), "x must be Float"),
+        ("norm", (noise(2, 8), noise(7), None, 0.1, False), r"weight must have shape \[8\]"),
+        ("norm", (noise(2, 8), None, noise(7), 0.1, True), "bias must have shape"),
+        ("norm", (noise(2, 0), None, None, 0.1, False), "at least one channel"),
+        ("norm", (noise(2, 8).double(), None, None, 0.1, False), "x must be Float"),
         ("rotate", (noise(1, 2, 3, 7), noise(1, 2, 2, 7)), "D even"),
         ("rotate", (noise(1, 2, 3, 8), noise(1, 3, 2, 8)), "turn must be"),
     ],

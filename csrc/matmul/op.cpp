@@ -1,4 +1,4 @@
-// The schemas and checks of the packed product and of packing, and their spread over threads.
+// The schemas and checks of the packed product, packing and lookup, and their spread over threads.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -152,6 +152,23 @@ void pack_(Tensor codes, OptionalTensor scales, OptionalTensor gains, Tensor mat
                               [&](int64_t begin, int64_t end) { pack(from, w, begin, end); });
 }
 
+Tensor lookup(Tensor codes, OptionalTensor scales, OptionalTensor gains, Tensor ids, int64_t rows,
+              int64_t inputs) {
+  const Matrix w = matrix_of(codes, scales, gains, rows, inputs);
+  const int64_t* row = data_of<int64_t>("ids", ids, ScalarType::Long);
+  for (int64_t n = 0; n < ids.numel(); ++n) {
+    STD_TORCH_CHECK(0 <= row[n] && row[n] < rows, "there is no row ", row[n]);
+  }
+  std::vector<int64_t> shape(ids.sizes().begin(), ids.sizes().end());
+  shape.push_back(inputs);
+  Tensor y = torch::stable::new_empty(ids, shape, ScalarType::Float);
+  float* to = static_cast<float*>(y.data_ptr());
+  torch::stable::parallel_for(0, ids.numel(), 1 + kInputs / inputs, [&](int64_t begin, int64_t end) {
+    for (int64_t n = begin; n < end; ++n) kernels()[0].unpack_row(w, row[n], to + n * inputs);
+  });
+  return y;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(dlmengine, m) {
@@ -159,11 +176,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(dlmengine, m) {
       "product(Tensor x, Tensor codes, Tensor? scales, Tensor? gains, Tensor? bias, int outputs, "
       "int activation, int kernel, bool is_gated, Tensor? residual, Tensor? counts) -> Tensor");
   m.def("pack_(Tensor(a!) codes, Tensor(b!)? scales, Tensor? gains, Tensor matrix, int kernel) -> ()");
+  m.def(
+      "lookup(Tensor codes, Tensor? scales, Tensor? gains, Tensor ids, int rows, int inputs) -> "
+      "Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(dlmengine, CPU, m) {
   m.impl("product", TORCH_BOX(&product));
   m.impl("pack_", TORCH_BOX(&pack_));
+  m.impl("lookup", TORCH_BOX(&lookup));
 }
 
 }  // namespace dlmengine::matmul

@@ -67,13 +67,14 @@ struct Product {
 
 // `round` fills the scratch memory for a range of tokens. Once all are there, `multiply` writes a
 // range of pieces: the first block's panels, then the second's. `pack` makes a range of panels from
-// floats [rows, inputs].
+// floats [rows, inputs], and `unpack_row` gives a row back.
 struct Kernel {
   const char* name;
   int64_t (*scratch_bytes)(const Product&);
   void (*round)(const Product&, void* scratch, int64_t begin, int64_t end);
   void (*multiply)(const Product&, const void* scratch, int64_t begin, int64_t end);
   void (*pack)(const float* from, const Matrix&, int64_t begin, int64_t end);
+  void (*unpack_row)(const Matrix&, int64_t row, float* to);
 };
 
 // Those that this CPU runs, fastest first.

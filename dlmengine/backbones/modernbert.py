@@ -139,9 +139,9 @@ class Block(nn.Module):
         if (window := self.attention.window) is not None:
             queries = within(window - 1, context.queries)
             context = context._replace(queries=queries, rotation=context.local_rotation)
-        x = self.mix(self.attention(self.attention_norm(x), context)).add_(context.queries.pick(x))
+        x = self.mix(self.attention(self.attention_norm(x), context), context.queries.pick(x))
         normed = self.mlp_norm(x)
-        return self.down(self.gate(normed) * self.up(normed)).add_(x)
+        return self.down(self.gate(normed) * self.up(normed), x)
 
 
 class ModernBert(Backbone):

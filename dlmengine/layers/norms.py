@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from dlmengine.steering.op import is_fusable
 
-_rms_norm = torch.ops.dlmengine.rms_norm.default
+_norm = torch.ops.dlmengine.norm.default
 
 
 class RMSNorm(nn.Module):
@@ -16,7 +16,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if is_fusable(x):
-            return _rms_norm(x.contiguous(), self.weight, self.epsilon)
+            return _norm(x.contiguous(), self.weight, None, self.epsilon, False)
         return F.rms_norm(x, x.shape[-1:], self.weight, self.epsilon)
 
 
@@ -26,4 +26,6 @@ class LayerNorm(nn.Module):
         self.weight, self.bias, self.epsilon = weight, bias, epsilon
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_fusable(x):
+            return _norm(x.contiguous(), self.weight, self.bias, self.epsilon, True)
         return torch.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.epsilon)

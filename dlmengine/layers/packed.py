@@ -21,7 +21,7 @@ PANEL = 32  # rows that the CPU kernel reads together
 LEVELS = extension.levels  # the sizes of a 5-bit weight
 ROUNDED_AT_ONCE = 2**17  # by each thread; few enough to stay in its cache
 
-_pack = torch.ops.dlmengine.pack_.default
+_pack, _lookup = torch.ops.dlmengine.pack_.default, torch.ops.dlmengine.lookup.default
 
 
 def packed_bytes(rows: int, columns: int, bits: int) -> int:
@@ -145,6 +145,9 @@ class Packed:
 
     def lookup(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """The rows `ids` in floats."""
+        if ids.is_cpu:
+            own = self.codes, self.scales, self.gains, ids.contiguous().long()
+            return _lookup(*own, self.rows, self.columns).to(dtype)
         at = ids // PANEL, ids % PANEL
         scales = None if self.scales is None else self.scales[:, 0][at]
         return self._floats(self._words[at], scales, dtype)

@@ -14,7 +14,7 @@ inline void round_tokens(const Product& p, Code* scratch, int64_t begin, int64_t
   const auto memory = lines_for(padded * sizeof(float));
   float* x = reinterpret_cast<float*>(memory.get());
   for (int64_t t = begin; t < end; ++t) {
-    rotate(p.x + t * p.w.inputs, p.w, x);
+    rotate_with_gains(p.x + t * p.w.inputs, p.w, x);
     const float scale = token_scales(p, scratch)[t] = peak_of(x, padded) / 127;
     Code* __restrict to = first_group<Code, kTokens>(scratch, p, t);
     for (const float* from = x; from < x + padded; from += kGroup, to += kTokens * kGroup) {
@@ -113,7 +113,7 @@ constexpr auto integer_tiles(std::index_sequence<T...>) {
 template <int Bits>
 void multiply_integers(const Product& p, const Code* x, int64_t first, int64_t last, int64_t begin,
                        int64_t end) {
-  constexpr int kLinesInHalf = Bits * kPanel * 4 / kLine;
+  constexpr int kLinesInHalf = Bits * kPanel * 4 / kLine, kNear = 4096;
   static constexpr auto tiles = integer_tiles<Bits>(std::make_index_sequence<kTokens>());
   const int calls = (last - first + kTokens - 1) / kTokens * (kPanel / kWidth);
   const int64_t bytes = p.w.panel_bytes();
@@ -126,6 +126,12 @@ void multiply_integers(const Product& p, const Code* x, int64_t first, int64_t l
     // The next panel arrives at an even pace while this one is used.
     Prefetch prefetch{codes + bytes, codes + (panel + 1 < end ? 2 : 1) * bytes,
                       (kLinesInHalf + calls - 1) / calls};
+    // Weights that are used once would only push the interpreter out of the caches. Intel's cores
+    // are known to read more slowly this way.
+    if (calls == 1 && is_amd()) {
+      const int64_t stop = std::min(bytes + kNear, (end - panel) * bytes);
+      prefetch = {codes + std::min<int64_t>(kNear, stop), codes + stop, kLinesInHalf, true};
+    }
     for (int64_t token = first; token < last; token += kTokens) {
       const int count = std::min<int64_t>(kTokens, last - token);
       for (int column = 0; column < kPanel; column += kWidth) {

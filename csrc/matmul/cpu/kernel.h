@@ -13,9 +13,12 @@ constexpr int kLine = 64;
 struct Prefetch {
   const uint8_t *next, *end;
   int lines;
+  bool is_passing = false;  // whether they should leave the caches as they found them
 
   void advance() {
-    for (int i = 0; i < lines && next < end; ++i, next += kLine) __builtin_prefetch(next, 0, 2);
+    for (int i = 0; i < lines && next < end; ++i, next += kLine) {
+      is_passing ? __builtin_prefetch(next, 0, 0) : __builtin_prefetch(next, 0, 2);
+    }
   }
 };
 

@@ -160,7 +160,8 @@ END_TARGET
 
 }  // namespace
 
-#define KERNEL(name, set) Kernel{name, set::scratch_bytes, set::round, set::multiply, set::pack}
+#define KERNEL(name, set) \
+  Kernel { name, set::scratch_bytes, set::round, set::multiply, set::pack, set::unpack_row }
 
 const std::vector<Kernel>& kernels() {
   static const auto supported = [] {

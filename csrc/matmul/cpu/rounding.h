@@ -17,11 +17,9 @@ inline void mix_four(Floats (&x)[4]) {
   x[0] = a + c, x[1] = b + d, x[2] = a - c, x[3] = b - d;
 }
 
-// As dlmengine/layers/hadamard.py. `to` has w.padded() floats.
-inline void rotate(const float* from, const Matrix& w, float* __restrict to) {
+// As dlmengine/layers/hadamard.py, in place. `to` has w.padded() floats.
+inline void rotate(const Matrix& w, float* to) {
   const int64_t padded = w.padded(), size = w.rotated();
-  for (int64_t i = 0; i < w.inputs; ++i) to[i] = from[i] * w.gains[i];
-  std::fill(to + w.inputs, to + padded, 0.f);
   for (int64_t i = 0; i < padded; i += 4 * kLanes) {
     Floats x[4];
     UNROLLED for (int j = 0; j < 4; ++j) x[j] = mix_lanes(load<Floats>(to + i + j * kLanes));
@@ -48,6 +46,12 @@ inline void rotate(const float* from, const Matrix& w, float* __restrict to) {
 }
 
 // The rest are plain loops, which compilers vectorise.
+
+inline void rotate_with_gains(const float* from, const Matrix& w, float* __restrict to) {
+  for (int64_t i = 0; i < w.inputs; ++i) to[i] = from[i] * w.gains[i];
+  std::fill(to + w.inputs, to + w.padded(), 0.f);
+  rotate(w, to);
+}
 
 // Compared as integers, a NaN wins, and so reaches the output. The floor is 2^-100.
 inline float peak_of(const float* x, int64_t count) {
@@ -142,7 +146,7 @@ void pack(const float* from, const Matrix& w, int64_t begin, int64_t end) {
         if (row < w.rows) std::memcpy(own(i), from + row * w.inputs, w.inputs * sizeof(float));
       } else {
         int8_t* rounded = w.bits == 8 ? reinterpret_cast<int8_t*>(own(i)) : integers;
-        rotate(from + row * w.inputs, w, x);
+        rotate_with_gains(from + row * w.inputs, w, x);
         scale = w.bits == 8 ? round_to_8_bits(x, padded, rounded)
                             : round_to_5_bits(x, padded, rounded, own(i));
         for (int64_t j = 0; j < padded; ++j) sum += rounded[j];
@@ -156,4 +160,24 @@ void pack(const float* from, const Matrix& w, int64_t begin, int64_t end) {
       for (int i = 0; i < kPanel; ++i, to += 4) std::memcpy(to, own(i) + at, 4);
     }
   }
+}
+
+void unpack_row(const Matrix& w, int64_t row, float* to) {
+  const uint8_t* group = w.codes + row / kPanel * w.panel_bytes() + row % kPanel * 4;
+  const auto memory = lines_for(w.padded() * sizeof(float));
+  float* x = reinterpret_cast<float*>(memory.get());
+  for (float* own = x; own < x + w.padded(); own += kGroup, group += 2 * w.bits * kPanel * 4) {
+    uint8_t bytes[kGroup * 4];
+    for (int n = 0; n < 2 * w.bits; ++n) std::memcpy(bytes + 4 * n, group + n * kPanel * 4, 4);
+    if (w.bits == 32) std::memcpy(own, bytes, sizeof bytes);
+    for (int i = 0; w.bits == 8 && i < kGroup; ++i) own[i] = static_cast<int8_t>(bytes[i]);
+    for (int i = 0; w.bits == 5 && i < kGroup; ++i) {
+      const int is_negative = bytes[32 + i / 32 * 4 + i % 4] >> (i % 32 / 4) & 1;
+      own[i] = kLevels[bytes[i % 32] >> (i / 32 * 4) & 15] * (1 - 2 * is_negative);
+    }
+  }
+  if (w.bits == 32) return void(std::copy_n(x, w.inputs, to));
+  rotate(w, x);
+  const float scale = w.scales[row / kPanel * 2 * kPanel + row % kPanel];
+  for (int64_t i = 0; i < w.inputs; ++i) to[i] = x[i] * w.gains[i] * scale;
 }
