@@ -1,10 +1,11 @@
-"""What fewer bits cost the default model, against float32.
+"""What fewer bits cost, against float32.
 
-python bench/quality/measure_weights.py logits TEXTS.jsonl
+python bench/quality/measure_weights.py logits TEXTS.jsonl [--model M] [--texts 96]
 python bench/quality/measure_weights.py poles FOLDER [-n 200] [--pole POLE]...
 
-`logits` masks 10 to 90% of the first 64 tokens of each `text`. `poles` steers with the shipped pack
-from the same seeds in both formats, and keeps its samples in FOLDER.
+`logits` masks 10 to 90% of the first 64 tokens of each `text`, and a causal model predicts them
+all. `poles` steers with the shipped pack from the same seeds in both formats, and keeps its
+samples in FOLDER.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from dlmengine.judges.models import Scorer
 from dlmengine.layers.packed import FORMATS
 from dlmengine.sweep.trials import Condition, Evaluator
 
-TEXTS, TOKENS = 96, 64
+TOKENS = 64
 
 
 def with_error(values):
@@ -33,11 +34,14 @@ def logits(floats, arguments):
         floats.tokenizer(row["text"]).input_ids for _, row in read_rows(arguments.path, ["text"])
     )
     long_enough = (ids[: TOKENS - 1] + ids[-1:] for ids in encoded if len(ids) >= TOKENS)
-    ids = torch.tensor(list(islice(long_enough, TEXTS)))
+    ids = torch.tensor(list(islice(long_enough, arguments.texts)))
     noise = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0))
     masked = noise < torch.linspace(0.1, 0.9, len(ids))[:, None]
     masked[:, [0, -1]] = False
-    ids[masked] = floats.model.spec.mask_id
+    if floats.model.spec.has_mask:
+        ids[masked] = floats.model.spec.mask_id
+    else:
+        masked[:] = True
 
     def predictions(engine):
         parts = zip(ids.split(8), masked.split(8), strict=True)
@@ -45,7 +49,7 @@ def logits(floats, arguments):
 
     expected, rows = predictions(floats), []
     for name in FORMATS:
-        found = predictions(Engine.load(device=floats.device, weights=name))
+        found = predictions(Engine.load(arguments.model, device=floats.device, weights=name))
         divergence = (expected.exp() * (expected - found)).sum(1).cpu().numpy()
         same = (expected.argmax(1) == found.argmax(1)).float().mean()
         rows.append([name, str(len(found)), with_error(divergence), f"{same:.3f}"])
@@ -77,5 +81,9 @@ parser.add_argument("measure", choices=["logits", "poles"])
 parser.add_argument("path", type=Path)
 parser.add_argument("-n", type=int, default=200)
 parser.add_argument("--pole", action="append")
+parser.add_argument("--model")
+parser.add_argument("--texts", type=int, default=96)
 arguments = parser.parse_args()
-{"logits": logits, "poles": poles}[arguments.measure](Engine.load(dtype="float32"), arguments)
+{"logits": logits, "poles": poles}[arguments.measure](
+    Engine.load(arguments.model, dtype="float32"), arguments
+)

@@ -1,6 +1,7 @@
 """This tree against another built checkout, such as a release, on the default model.
 
 python bench/speed/against_checkout.py OTHER [WORK...]. The two trees take turns.
+The work `ragged` runs alone, on the folder that `random_llada.checkpoint` wrote, given as --llada.
 To weigh a setting, give this tree as OTHER, and --set NAME=VALUE.
 """
 
@@ -18,15 +19,18 @@ import time
 from pathlib import Path
 
 STEER = ["positive", "sports", "formal"]
-ROUNDS = {"batch-1": 20, "batch-16": 6, "job": 1}
+ROUNDS = {"batch-1": 20, "batch-16": 6, "job": 1, "ragged": 3}
 JOB_ROWS = 48
 
 
-def work_for_the_parent(folder):
+def work_for_the_parent(folder, llada):
     from dlmengine import Engine
+    from dlmengine.bench import hooks
     from dlmengine.cli import app
 
-    engine = Engine.load(device="cpu")
+    engine = Engine.load(llada, device="cpu", weights=llada and "int8")
+    if llada:
+        engine.pack = hooks.random_pack(engine.model.spec.width, [0, 1])
     Engine.load = lambda *_, **__: engine  # so that a job is timed without the load
     lengths = random.Random(0)
     rows = [
@@ -36,12 +40,17 @@ def work_for_the_parent(folder):
     (folder / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     job = ["generate", f"--input={folder}/in.jsonl", f"--output={folder}/out.jsonl", "--overwrite"]
     generate = functools.partial(engine.generate, steer=STEER, seed=0)
+    ragged = [[20 + n] * (20 + n * 280 // 15) for n in range(16)]
     works = {
         "batch-1": lambda: generate("I think this is"),
         "batch-16": lambda: generate(["I think this is"] * 16),
         "job": lambda: app([*job, *(f"--steer={pole}" for pole in STEER)], standalone_mode=False),
+        "ragged": lambda: engine.generate(
+            ragged, steer=list(hooks.ATTRIBUTES), length=8, fast=True
+        ),
     }
-    works["batch-1"]()
+    if not llada:
+        works["batch-1"]()
     print("ready", flush=True)
     for name in sys.stdin:
         started = time.perf_counter()
@@ -49,12 +58,12 @@ def work_for_the_parent(folder):
         print(time.perf_counter() - started, flush=True)
 
 
-def compare(other, works, repeat, setting, busy):
+def compare(other, works, repeat, setting, busy, llada):
     from dlmengine.bench.timing import ratio, turn_order
 
     workers = {
         name: subprocess.Popen(
-            [sys.executable, __file__, "--worker", str(tree)],
+            [sys.executable, __file__, "--worker", str(tree), f"--llada={llada}"],
             env=os.environ | {"PYTHONPATH": str(tree.resolve())} | own,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -84,15 +93,18 @@ def compare(other, works, repeat, setting, busy):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("other", type=Path)
-parser.add_argument("works", nargs="*", default=list(ROUNDS), help=", ".join(ROUNDS))
+parser.add_argument("works", nargs="*", default=list(ROUNDS)[:3], help=", ".join(ROUNDS))
 parser.add_argument("--repeat", type=float, default=1, help="take this many times the rounds")
 parser.add_argument("--set", metavar="NAME=VALUE", help="a variable for our side alone")
 parser.add_argument("--busy", type=int, default=0, help="run beside this many busy processes")
+parser.add_argument("--llada", default="")
 parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
 arguments = parser.parse_args()
 if arguments.worker:
     with tempfile.TemporaryDirectory() as scratch:
-        work_for_the_parent(Path(scratch))
+        work_for_the_parent(Path(scratch), arguments.llada or None)
 else:
     setting = dict([arguments.set.split("=", 1)] if arguments.set else [])
-    compare(arguments.other, arguments.works, arguments.repeat, setting, arguments.busy)
+    compare(
+        arguments.other, arguments.works, arguments.repeat, setting, arguments.busy, arguments.llada
+    )

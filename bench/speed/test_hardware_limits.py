@@ -12,7 +12,9 @@ import pytest
 import torch
 from turns import edits_in_turn, random_states
 
+from dlmengine import Engine
 from dlmengine.bench import hooks
+from dlmengine.bench.setup import steered_layers
 from dlmengine.bench.workload import SEED, Workload
 from dlmengine.layers.linear import Linear
 
@@ -24,7 +26,8 @@ class Limits:
 
     def __init__(self, library, pool, size):
         self.library, self.pool = library, pool
-        library.multiply_add.restype = library.read_all.restype = ctypes.c_double
+        for function in (library.multiply_add, library.multiply_bytes, library.read_all):
+            function.restype = ctypes.c_double
         # torch aligns each tensor for the widest vectors.
         threads = torch.get_num_threads()
         self.parts = [torch.ones(size // 4 // threads) for _ in range(threads)]
@@ -38,6 +41,9 @@ class Limits:
             return self.library.read_all(address, ctypes.c_int64(part.nbytes))
 
         return {"GFLOP": self._seconds(multiply_add), "GB": self._seconds(read_all)}
+
+    def integers(self):
+        return self._seconds(lambda _: self.library.multiply_bytes(ctypes.c_int64(20_000_000)))
 
     def _seconds(self, work):
         time.sleep(0.02)  # torch's threads spin for a while after their last job
@@ -110,3 +116,32 @@ def test_step_against_limits(case, limits, rows, length):
         handle.remove()
     label = f"{work.setup.label}: {rows} × {length}"
     against_limits(case, limits, label, lambda number: second_step(), **counts)
+
+
+def test_int8_against_the_integer_peak(case, limits):
+    """All of `generate` for a prompt of 128 tokens, against the work in its linear maps alone."""
+    if case.is_smoke or not limits.library.multiply_bytes(ctypes.c_int64(1)):
+        pytest.skip("needs AVX-512 VNNI, and downloads 3.4 GB")
+    engine = Engine.load("HuggingFaceTB/SmolLM2-1.7B-Instruct", device="cpu", weights="int8")
+    spec, operations = engine.model.spec, []
+    engine.pack = hooks.random_pack(spec.width, steered_layers(engine.recipe, spec.depth))
+
+    def play(number):
+        prompt, started = torch.randint(100, 10_000, [128]).tolist(), time.perf_counter()
+        engine.generate(prompt, steer=STEER, length=1)
+        return {"work": time.perf_counter() - started, "peak": limits.integers()}
+
+    def count(linear, inputs, output):
+        operations.append(2 * inputs[0].numel() * linear.weight.rows)
+
+    linears = [m for m in engine.model.modules() if isinstance(m, Linear)]
+    handles = [linear.register_forward_hook(count) for linear in linears]
+    play(0)
+    for handle in handles:
+        handle.remove()
+    case.time("SmolLM2-1.7B: 1 × 128", play, rounds=7)
+    peak = 1 / min(case.record["seconds"]["peak"])
+    case.figure("peak", peak, " GOP/s")
+    case.figure(
+        "reached", 100 * sum(operations) / 1e9 / case.median("work") / peak, "%", at_least=40
+    )

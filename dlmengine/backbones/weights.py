@@ -55,7 +55,7 @@ class Weights:
         return self.linear_of([weight], self.take(f"{name}.bias", outputs) if bias else None, gelu)
 
     def embedding(self, name: str, vocabulary: int, width: int) -> Embedding:
-        if self.bits in (None, FLOATS):
+        if self.bits is None:
             return Embedding(self.take(name, vocabulary, width), self.device, self.dtype)
         table = self._packed([self.borrow(name, vocabulary, width)])
         return Embedding(table, self.device, self.dtype)
@@ -64,8 +64,6 @@ class Weights:
         return self.linear(name, width, vocabulary, bias)
 
     def tied_head(self, embedding: Embedding, bias: Tensor | None) -> Linear:
-        if self.bits and isinstance(embedding.table, Tensor):
-            embedding.table = self._packed([embedding.table])
         return Linear(embedding.table, bias, self.tuned, shared=True)
 
     def linear_of(self, parts: Sequence[Tensor], bias: Tensor | None, gelu: Gelu = None) -> Linear:

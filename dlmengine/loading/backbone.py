@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Container, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,44 +49,34 @@ def load_backbone(
     checkpoint.check_ties(outline.ties)
     if format == "int4" and manifest.parameters < LEAST_FOR_INT4:
         logger.warning(
-            "%s has only %s parameters, and int4 changes a small model's predictions a great "
-            "deal. Prefer int8, which is about as fast.",
+            "%s has only %s parameters, and int4 changes a small model's predictions far more "
+            "than int8 does. Prefer int8, which is about as fast.",
             checkpoint.id,
             f"{manifest.parameters:,}",
         )
-    if format is None:
-        weights = StoredWeights(checkpoint, device, dtype, tuned)
-        return build(checkpoint.config, weights), weights.identity()
+    weights = partial(StoredWeights, checkpoint, device, tuned=tuned, format=format)
+    stored, size = weights(dtype), manifest.bytes(dtype, format)
     # A GPU would have to copy the weights anyway.
-    is_kept = device.type == "cpu" and tuned and manifest.bytes(dtype, format) >= cache.LEAST_BYTES
-    folder = cache.cache_folder() if is_kept else None
-    cached = None if folder is None else cache.CachedWeights(folder, checkpoint, format)
-    return _load_rounded(checkpoint, device, dtype, tuned, format, cached)
-
-
-def _load_rounded(
-    checkpoint: Checkpoint,
-    device: torch.device,
-    dtype: torch.dtype,
-    tuned: bool,
-    format: str,
-    cached: cache.CachedWeights | None,
-) -> tuple[Backbone, ModelIdentity]:
+    is_packed = stored.uses_kernel and stored.bits is not None
+    cached = cache.file_for(checkpoint, format, size) if is_packed else None
     if cached and (found := cached.open()):
-        mapped = MappedWeights(found[0], checkpoint, device, dtype, tuned, format)
         try:
+            mapped = MappedWeights(found[0], checkpoint, device, dtype, tuned, format)
             return build(checkpoint.config, mapped), found[1]
         except StaleCacheError:
             logger.warning("%s differs from its source, and is made again.", cached.path)
-    # Rounded twice: first only to see its inputs, since the floats may not fit in memory.
-    trial = StoredWeights(checkpoint, device, torch.float32, tuned, format)
-    gains = input_gains(build(checkpoint.config, trial), trial.rounded)
-    del trial
-    weights = StoredWeights(checkpoint, device, dtype, tuned, format, gains)
-    model, identity = build(checkpoint.config, weights), weights.identity()
+    if format is not None:
+        logger.info("Rounding the weights of %s to %s", checkpoint.id, format)
+        stored = weights(dtype, gains=_gains(checkpoint, weights(torch.float32)))
+    model, identity = build(checkpoint.config, stored), stored.identity()
     if cached:
-        cached.write(weights.rounded, identity)
+        cached.write(stored.packed, identity)
     return model, identity
+
+
+def _gains(checkpoint: Checkpoint, trial: StoredWeights) -> list[torch.Tensor | None]:
+    """From a copy that is rounded without any, since the floats may not fit in memory."""
+    return input_gains(build(checkpoint.config, trial), trial.packed)
 
 
 def random_backbone(

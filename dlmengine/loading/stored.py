@@ -32,7 +32,7 @@ class StoredWeights(Weights):
         self.samples: dict[str, list[float]] = {}
         self.columns: dict[str, str] = {}
         self.embedding_sample: tuple[float, ...] | None = None
-        self.rounded: list[Packed] = []
+        self.packed: list[Packed] = []
 
     def take(self, name: str, *shape: int) -> Tensor:
         # A copy, so that the file's pages are let go at once.
@@ -52,8 +52,8 @@ class StoredWeights(Weights):
     def _packed(self, parts: Sequence[Tensor]) -> Packed:
         assert self.bits is not None
         packed = Packed.of(parts, self.bits, self.arena, next(self._gains, None))
-        self.rounded.append(packed.to(self.device))
-        return self.rounded[-1]
+        self.packed.append(packed.to(self.device))
+        return self.packed[-1]
 
     def _mapped(self, name: str) -> Tensor:
         mapped = self.checkpoint.read(name)
@@ -79,8 +79,8 @@ class StaleCacheError(Exception):
 
 
 class MappedWeights(StoredWeights):
-    """Its matrices are already rounded, in `arena`. Of each, only the first panel is read from the
-    checkpoint, and rounded again as a check."""
+    """Its matrices are already packed, in `arena`. Of each, only the first panel is read from the
+    checkpoint, and packed again as a check."""
 
     def __init__(self, arena: Arena, *arguments: Any) -> None:
         super().__init__(*arguments)
