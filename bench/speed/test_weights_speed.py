@@ -23,7 +23,7 @@ GROUP = 32  # of torch's 4-bit weights
 
 def torchs_own(matrix):
     """oneDNN's integer product, with no rotation, and the products that leave the inputs in
-    bfloat16, which torchao's weight-only formats call. Codes are arbitrary: they change no timing."""
+    bfloat16, which torchao's weight-only formats call. The codes change no timing."""
     rows, columns = matrix.shape
     codes, aten = torch.randint(16, matrix.shape, dtype=torch.int32), torch.ops.aten
     eight, scales = codes.to(torch.int8), torch.ones(rows).bfloat16()
