@@ -7,6 +7,7 @@ from support import copy_checkpoint, random_pack, write_random_checkpoint
 from torch.testing import assert_close
 
 from dlmengine import Engine, Error, Request
+from dlmengine.checkup import Checkup
 from dlmengine.engine import random_engine
 from dlmengine.hosted import Hosted
 from dlmengine.layers import attention
@@ -128,6 +129,16 @@ def test_real_logits_match_transformers(chat_engine):
     assert real[0].sum() > 128 > real[1].sum()
     found = chat_engine.logits(batch.input_ids, real)
     assert_close(found[real], theirs(REAL)(**batch).logits[real], atol=2e-3, rtol=0)
+
+
+@pytest.mark.network
+def test_doctor_passes_it_under_the_recipes_template_alone(chat_engine, monkeypatch):
+    checks = dict(Checkup(chat_engine).checks())
+    assert all(check() for check in checks.values())
+    other = chat_engine.tokenizer.chat_template.replace("Question", "User")
+    monkeypatch.setattr(chat_engine.tokenizer, "chat_template", other)
+    with pytest.raises(Error, match="the recipe's writes"):
+        checks["chat template"]()
 
 
 @pytest.mark.network

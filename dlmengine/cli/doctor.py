@@ -1,17 +1,24 @@
 """`dlmengine doctor`."""
 
 import platform
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
+from typing import Any
 
 from dlmengine import __version__
+from dlmengine.cli.options import with_loading_flags
 from dlmengine.cli.output import say
 from dlmengine.errors import BuildError, Error
 
 LIBRARIES = ("torch", "numpy", "safetensors", "huggingface-hub", "transformers")
 
 
-def doctor() -> None:
-    """Check the compiled kernels against plain torch, on every device."""
+@with_loading_flags
+def doctor(loading: dict[str, Any]) -> None:
+    """Check the compiled kernels against plain torch, on every device.
+
+    With --model, also check that model's weights, special tokens and cache.
+    """
     # Said before the extension is loaded, as that may be what fails.
     say(f"dlmengine {__version__}, Python {platform.python_version()}, {platform.platform()}")
     say(", ".join(f"{name} {version(name)}" for name in LIBRARIES))
@@ -36,15 +43,39 @@ def doctor() -> None:
         say("GPU: none found" if torch.version.cuda else "GPU: none, as this torch has no CUDA")
 
     say()
-    checks, failed = list(health.checks()), 0
+    passed = _run(health.checks())
+    if loading:
+        passed += _check_model(loading)
+    if not all(passed):
+        raise BuildError(f"{passed.count(False)} of {len(passed)} checks failed.")
+    say(f"\nAll {len(passed)} checks passed.")
+
+
+def _check_model(loading: dict[str, Any]) -> list[bool]:
+    from dlmengine.checkup import Checkup
+    from dlmengine.engine import Engine
+
+    say()
+    engine = Engine.load(**loading)
+    revision = f" at {engine.identity.revision[:7]}" if engine.identity.revision else ""
+    weights = f", {loading['weights']} weights" if "weights" in loading else ""
+    say(
+        f"Model: {engine.identity.id}{revision} ({engine.recipe.name}), on {engine.device} in "
+        f"{str(engine.dtype).removeprefix('torch.')}{weights}"
+    )
+    return _run(Checkup(engine).checks())
+
+
+def _run(checks: Iterable[tuple[str, Callable[[], str | None]]]) -> list[bool]:
+    """Whether each passed."""
+    passed = []
     for name, check in checks:
         try:
-            check()
+            found = check()
         except (Error, RuntimeError) as failure:  # torch reports a failed launch as the latter
-            failed += 1
+            passed.append(False)
             say(f"FAILED  {name}: {failure}")
         else:
-            say(f"ok      {name}")
-    if failed:
-        raise BuildError(f"{failed} of {len(checks)} checks failed.")
-    say(f"\nAll {len(checks)} checks passed.")
+            passed.append(True)
+            say(f"ok      {name}: {found}" if found else f"ok      {name}")
+    return passed

@@ -42,7 +42,7 @@ Model = Annotated[
 ]
 RecipeName = Annotated[
     str | None,
-    Option(help="llada2, llada2.1, qwen3-mdlm or qwen3-bd3lm, if the model's name does not say."),
+    Option(help="Such as llada2.1 or modernbert-chat, if the model's name does not say."),
 ]
 MaskId = Annotated[int | None, Option(help="The mask token's id, if the model's files do not say.")]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the hub.")]
