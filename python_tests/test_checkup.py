@@ -30,7 +30,10 @@ def test_random_weights_fail_only_to_predict(tiny_engine, tmp_path, recipe):
     if recipe in MODELS:
         engine = tiny_engine(recipe)
     else:
-        engine = Engine.load(whole_checkpoint(recipe, tmp_path / recipe), device="cpu")
+        folder = whole_checkpoint(recipe, tmp_path / recipe)
+        # It names end tokens that the tests' tokenizer spells as letters.
+        (folder / "generation_config.json").unlink(missing_ok=True)
+        engine = Engine.load(folder, device="cpu")
     assert list(failures(engine)) == UNTRAINED
 
 

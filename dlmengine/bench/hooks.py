@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from dlmengine.errors import NumericError
 from dlmengine.sae import SAE
+from dlmengine.sae.sinks import ordinary_tokens
 from dlmengine.steering import Pack
 from dlmengine.steering.resident import SteeredLayer
 from dlmengine.steering.schedule import Steer, alpha_table, resolve
@@ -194,7 +195,9 @@ def check_edit(
     """Raise unless `edit`, whose products are in `dtype`, changes `x` as the op does."""
     gate: Any = edit.gate if isinstance(edit, Hook) else pack.gate
     op = op_edit(replace(pack, gate=gate), steer, layer, x.device, len(x))
-    expected, found = op(x.clone()).float(), edit(x.clone()).float()
+    # A hook's product adds to the states in parts, and a sink's rounding would then hide the edit.
+    kept = ordinary_tokens([x.flatten(0, 1)]).view(x.shape[:2])
+    expected, found, x = op(x.clone())[kept].float(), edit(x.clone())[kept].float(), x[kept]
     size, error = float((expected - x).norm()), float((found - expected).norm())
     # Relative to the edit and not the states, which may dwarf it, plus their own last rounding.
     allowed = max(1e-4, 4 * torch.finfo(dtype).eps) * size
