@@ -455,4 +455,5 @@ def random_engine(
     identity = ModelIdentity(id="random weights", revision=None, fingerprint="random")
     backbone = random_backbone(config, device, dtype, format=choose_format(weights))
     loading = {"weights": weights} if weights else {}
+    say_if_folded(device)
     return Engine(backbone, identity, loading=loading, capturer=Capturer if graphs else None)

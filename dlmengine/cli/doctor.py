@@ -26,7 +26,8 @@ def doctor(loading: dict[str, Any]) -> None:
     import torch
 
     from dlmengine import doctor as health
-    from dlmengine.steering.op import extension
+    from dlmengine.loading.device import gpus
+    from dlmengine.steering.op import extension, why_folded
 
     cuda = f"CUDA for {extension.cuda_archs}" if extension.cuda_archs else "no CUDA"
     say(f"Build: compiler {extension.compiler}; {cuda}")
@@ -34,12 +35,14 @@ def doctor(loading: dict[str, Any]) -> None:
         f"cpu: {torch.get_num_threads()} threads, using the {extension.cpu_kernel()} kernel for "
         f"the op and {extension.product_kernels()[0]} for products"
     )
-    for device in health.gpus():
-        gpu = torch.cuda.get_device_properties(device)
-        unused = "" if extension.cuda_archs else ". Unused: put nvcc on PATH and install again."
-        size = f"{gpu.total_memory / 2**30:.0f} GiB"
-        say(f"{device}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {size}{unused}")
-    if not health.gpus():
+    for device in gpus():
+        if device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(device)
+            size = f"{gpu.total_memory / 2**30:.0f} GiB"
+            say(f"{device}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {size}")
+        how = f"runs in plain torch. {why}" if (why := why_folded(device)) else "is fused."
+        say(f"{device}: the steering op {how}")
+    if not gpus():
         say("GPU: none found" if torch.version.cuda else "GPU: none, as this torch has no CUDA")
 
     say()

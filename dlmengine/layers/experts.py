@@ -15,8 +15,9 @@ from dlmengine.layers.product import Gelu, activated, check_once, kernel_product
 
 
 def has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
-    """On a CPU, torch's is only a loop."""
-    return device.type != "cpu" and runs(_try_grouped, device, dtype)
+    """Off CUDA, torch's is only a loop. There it is one launch in bfloat16 on sm_90 and sm_100,
+    and otherwise a loop in C++, which waits for the counts as ours does."""
+    return device.type not in ("cpu", "mps") and runs(_try_grouped, device, dtype)
 
 
 def _try_grouped(device: torch.device, dtype: torch.dtype) -> None:
@@ -101,10 +102,10 @@ class Experts(nn.Module):
         return sum(others, first).to(x.dtype).view(x.shape)
 
 
-def check_grouped(device: torch.device) -> None:
+def check_grouped(device: torch.device, dtype: torch.dtype) -> None:
     """Raise unless the device's grouped product agrees with a loop over the experts."""
     noise = torch.randn(160, 64, generator=torch.Generator().manual_seed(0), device="cpu")
-    x, weight = (noise / 4).to(device, torch.bfloat16).split([32, 128])
+    x, weight = (noise / 4).to(device, dtype).split([32, 128])
     maps = GroupedLinear(weight, 4, 16, tuned=True, gelu=None, gated=True)
     counts = torch.tensor([5, 0, 26, 1], device=device)
     if not torch.allclose(maps(x, counts), maps.one_by_one(x, counts), rtol=2**-6, atol=2**-8):

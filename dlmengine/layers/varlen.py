@@ -34,7 +34,13 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, lanes: Varlen, scale: floa
 
 def has_varlen(device: torch.device, dtype: torch.dtype, size: int) -> bool:
     """It takes CUDA from compute capability 8.0, half precision, and heads of up to 256."""
-    return runs(check_varlen, device, dtype, size)
+    return runs(_try_varlen, device, dtype, size)
+
+
+def _try_varlen(device: torch.device, dtype: torch.dtype, size: int) -> None:
+    x = torch.ones(2, 1, size, dtype=dtype, device=device)
+    starts = torch.arange(3, dtype=torch.int32, device=device)
+    varlen_attention(x, x, x, Varlen(starts, starts, 1, 1), 1.0)
 
 
 def check_varlen(device: torch.device, dtype: torch.dtype, size: int) -> None:
