@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test install gpu-check dist-check browser-check schema-check client-check
+.PHONY: demo test install stand-in-check gpu-check dist-check browser-check schema-check client-check
 
 demo: install
 	@$(BIN)/python examples/demo.py
@@ -15,6 +15,11 @@ test: install
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 	OMP_WAIT_POLICY=passive $(BIN)/pytest bench --smoke -q -n 2 --dist loadfile --benchmark-disable
+
+# The suite again, with every model on a strict stand-in for a GPU: with float64, and without.
+stand-in-check: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --stand-in cuda -m "not slow and not checkpoints"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --stand-in mps -m "not slow and not checkpoints"
 
 # Downloads no model. It fails where there is no GPU, rather than skipping everything.
 gpu-check: install

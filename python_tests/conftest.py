@@ -37,6 +37,11 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    if item.config.getoption("--stand-in"):
+        from stand_in import OF_THE_CPU
+
+        if any(name in item.nodeid for name in OF_THE_CPU):
+            pytest.skip("is about the CPU itself")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and torch sees none")
 

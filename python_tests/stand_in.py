@@ -39,6 +39,7 @@ BUILDING_BLOCKS = "/layers/", "/backbones/", "/samplers/", "/learning/canvases"
 state = SimpleNamespace(
     kind="cuda",
     counts=Counter(),  # of each op by its name, of "uploads", and of "reads", which are waits
+    broken=None,  # the name of an op whose results are to be wrong
     excuses_tests=False,  # whether a test's own lines may mix devices. The product's never may.
 )
 
@@ -163,6 +164,8 @@ def _kernel(op):
         outputs = [key for _, key in written if key in named and not named[key].numel()]
         named |= {key: named[key].clone() for key in outputs}  # so that they can be resized
         result = compute(*host, **named)
+        if name == state.broken:
+            (result if isinstance(result, Tensor) else result[0]).neg_()
         for key in outputs:
             _become(kwargs[key], named[key])
         if returns_arguments:
@@ -230,7 +233,17 @@ def _flash_attention(q, k, v, q_starts, k_starts, most_q, most_k, dropout, causa
     return torch.cat(mixed), *torch.empty(4, 0)
 
 
-_OWN_KERNELS = {"_int_mm": _int_mm, "_flash_attention_forward": _flash_attention}
+def _grouped_mm(a, b, offs):
+    """As on an H100. Everywhere else, torch reads the offsets and loops."""
+    state.counts["reads"] += state.kind != "cuda" or a.dtype != torch.bfloat16
+    return aten._grouped_mm(a, b, offs)
+
+
+_OWN_KERNELS = {
+    "_int_mm": _int_mm,
+    "_grouped_mm": _grouped_mm,
+    "_flash_attention_forward": _flash_attention,
+}
 
 
 @cache
@@ -247,6 +260,16 @@ def _has_kernel(kind, op):
     entries = [entry, *map(_declarations().get, re.findall(r"structured_delegate: (\S+)", entry))]
     serving = rf"\b{kind.upper()}\b[\w, ]*:|Composite|ufunc_inner_loop"
     return not entry or any(re.search(serving, each) for each in entries)
+
+
+# Files and tests that the whole suite leaves out on the stand-in, as they are about the CPU itself.
+OF_THE_CPU = (
+    "test_same_bits.py",
+    "test_doctor",
+    "test_info_needs_no_weights",
+    "test_a_model_too_large",
+    "test_too_little_memory_is_refused",
+)
 
 
 def take_the_cpus_place(patch):
@@ -298,9 +321,11 @@ def _install():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     torch.Generator, Tensor.numpy = _Generator, _numpy
     library = torch.library.Library("aten", "IMPL", "PrivateUse1")
+    autocast = torch.library.Library("_", "IMPL", "AutocastPrivateUse1")
     special = {"_copy_from": _copy, "resize_": _resize}
     for name, kernel in special.items():
         library.impl(name, kernel)
+    autocast.fallback(torch.library.fallthrough_kernel)
     for full in torch._C._dispatch_get_all_op_names():
         space, _, name = full.partition("::")
         has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, full)
@@ -316,7 +341,7 @@ def _install():
                 library.impl(name, partial(op.redispatch, _CPU_KEY))
         elif has("CPU") or not re.search(r"^new_|_like$|_view$", packet):  # those need no kernel
             library.impl(name, _kernel(op))
-    return library
+    return library, autocast
 
 
-_LIBRARY = _install()  # whose kernels last as long as it does
+_LIBRARIES = _install()  # whose kernels last as long as they do

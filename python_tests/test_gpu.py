@@ -11,6 +11,7 @@ from dlmengine.errors import NumericError
 from dlmengine.steering import op
 
 pytestmark = pytest.mark.gpu
+needs_nvcc = pytest.mark.skipif(not op.extension.cuda_archs, reason="was built without nvcc")
 each_dtype = pytest.mark.parametrize("dtype", op.DTYPES.values(), ids=op.DTYPES)
 PACK = random_pack()
 
@@ -28,6 +29,7 @@ CASES = {
 }
 
 
+@needs_nvcc
 @each_dtype
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("name", CASES)
@@ -38,6 +40,7 @@ def test_the_kernel_equals_the_whole_dictionary_edit(name, masked, dtype):
     assert torch.equal(case.run("cuda"), result)
 
 
+@needs_nvcc
 @each_dtype
 def test_an_unaligned_view_and_an_unsteered_row(dtype):
     case = OpCase((2, 40, 768), dtype)
