@@ -11,6 +11,7 @@ from uuid import UUID
 
 import numpy as np
 import pytest
+import torch
 from block_support import RECIPES, SMALL, whole_checkpoint
 from pydantic import BaseModel, Field, HttpUrl, TypeAdapter
 from scipy.stats import chisquare
@@ -24,6 +25,10 @@ from dlmengine.cli.sampling import _keywords
 from dlmengine.jobs import Inputs, Job
 from dlmengine.patterns.automaton import END, PLAIN, Vocabulary, compiled
 from dlmengine.patterns.schemas import regex_of
+from dlmengine.samplers import POLICIES, Rules
+from dlmengine.samplers.batch import draws_of
+from dlmengine.samplers.random import Purpose
+from dlmengine.samplers.tokens import draw_among
 from dlmengine.tasks.patterns import _automaton, pattern_for
 from dlmengine.tasks.text import Codec
 
@@ -107,9 +112,30 @@ def test_a_row_does_not_depend_on_its_batchmates(tiny_engine, monkeypatch):
 def test_a_pattern_holds_against_the_strongest_odds(tiny_engine):
     engine = tiny_engine("llada")
     bias = dict.fromkeys(engine.codec.ids("(),.abcdef0123456789"), -100.0)
-    for keywords in ({"temperature": 1e-4}, {"top_k": 1}, {"top_p": 0.01}):
+    for keywords in ({"temperature": 1e-4}, {"temperature": 1e-300}, {"top_k": 1}, {"top_p": 0.01}):
         [sample] = engine.generate("a", regex=FORM, length=16, steps=2, logit_bias=bias, **keywords)
         assert re.fullmatch(FORM, sample.completion)
+
+
+@pytest.mark.parametrize("top_k_first", [False, True])
+def test_a_draw_among_a_few_tokens_is_the_plain_draw(tiny_engine, top_k_first):
+    engine, rng = tiny_engine("llada"), np.random.default_rng(0)
+    spec, rules = engine.model.spec, Rules(top_k_first=top_k_first)
+    for seed, (temperature, top_k, top_p, count) in enumerate(
+        product([0, 0.3, 2], [None, 1, 7], [None, 0.2, 0.9], [1, 5, 20, 96])
+    ):
+        sampling = engine.sampling.updated(
+            {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        )
+        policy = POLICIES["confidence"]([spec.mask_id], seed, sampling, spec, rules)
+        draws, ids = draws_of([(policy, next(policy.moves()))]), rng.permutation(96)[:count]
+        logits = torch.full((1, 96), -torch.inf)
+        logits[0, ids[: count // 2 + 1]] = torch.tensor(
+            rng.normal(size=count // 2 + 1).round(1)
+        ).float()
+        chance = float(draws.uniform(Purpose.TOKEN))
+        found = draw_among(ids, logits[0, ids].numpy(), draws.table[0], chance, top_k_first)
+        assert found == policy.redraw(logits, draws)
 
 
 def test_guards_choose_among_matches_and_never_undo_one(tiny_engine):

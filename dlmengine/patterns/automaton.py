@@ -49,19 +49,24 @@ class Vocabulary(NamedTuple):
 class Automaton(NamedTuple):
     classes: np.ndarray  # of each token
     sizes: np.ndarray  # of each class
+    members: list[np.ndarray]  # each class's tokens
     edges: np.ndarray  # [3, E]: state, class and next state, in that order
     offsets: np.ndarray  # where each state's edges begin
     distance: np.ndarray  # the fewest tokens from each state to a full match
+    is_over: np.ndarray  # for each state, whether only an end token can follow
 
     def edges_from(self, states: np.ndarray) -> np.ndarray:
-        first, counts = self.offsets[states], self.offsets[states + 1] - self.offsets[states]
-        return self.edges[
-            :, (first + counts - counts.cumsum()).repeat(counts) + np.arange(counts.sum())
-        ]
+        if len(states) == 1:
+            return self.edges[:, self.offsets[states[0]] : self.offsets[states[0] + 1]]
+        ends = self.offsets[states + 1]
+        counts = ends - self.offsets[states]
+        shifts = (ends - counts.cumsum()).repeat(counts)
+        return self.edges.take(shifts + np.arange(len(shifts)), 1)
 
     def after(self, state: int, token: int) -> int:
-        _, classes, targets = self.edges[:, self.offsets[state] : self.offsets[state + 1]]
-        return int(targets[classes == self.classes[token]].sum())  # DEAD if there is none
+        own = slice(self.offsets[state], self.offsets[state + 1])
+        targets = self.edges[2, own][self.edges[1, own] == self.classes[token]]
+        return int(targets[0]) if len(targets) else DEAD
 
 
 def compiled(regex: str, vocabulary: Vocabulary) -> Automaton:
@@ -81,7 +86,11 @@ def compiled(regex: str, vocabulary: Vocabulary) -> Automaton:
         reached &= distance == UNREACHABLE
     edges = edges[:, distance[edges[2]] < UNREACHABLE]
     offsets = np.searchsorted(edges[0], np.arange(len(distance) + 1))
-    return Automaton(classes, np.bincount(classes), edges, offsets, distance)
+    is_over, sizes = is_final & (np.diff(offsets) == 1), np.bincount(classes)
+    members = np.split(classes.argsort(kind="stable"), sizes.cumsum()[:-1])
+    return Automaton(
+        classes, sizes, members, np.ascontiguousarray(edges), offsets, distance, is_over
+    )
 
 
 def _over_bytes(regex: str) -> tuple[np.ndarray, np.ndarray]:

@@ -146,7 +146,7 @@ class Policy:
         Those are on the CPU, whatever the model's device.
         """
         assert self.constraint is not None
-        self.constraint.condition(self.canvas, move.at, logits, draws, self.redraw)
+        self.constraint.condition(self.canvas, move.at, logits, draws, self.rules.top_k_first)
 
     def redraw(self, logits: Tensor, draws: Draws) -> int:
         """A token for one position, whose logits [1, V] lack those that were refused."""

@@ -6,11 +6,14 @@ So batchmates, skipped steps and graph replay change nothing. Stored seeds rely 
 import hashlib
 import secrets
 from enum import IntEnum
+from typing import TypeVar
 
-import torch
+import numpy as np
 from torch import Tensor
 
 SEED_BITS = 53  # so that a seed survives JSON readers that hold numbers as doubles
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 class Purpose(IntEnum):
@@ -29,24 +32,25 @@ def row_seed(seed: int, index: int) -> int:
     return int.from_bytes(digest) >> (64 - SEED_BITS)
 
 
-def _top_bits(x: Tensor, count: int) -> Tensor:
+def _top_bits(x: Array, count: int) -> Array:
     """A logical right shift, which torch's signed integers lack."""
     return (x >> (64 - count)) & ((1 << count) - 1)
 
 
-def _mix(x: Tensor) -> Tensor:
+def _mix(x: Array) -> Array:
     """SplitMix64's finaliser, with its constants as signed integers. Products wrap."""
     x = (x ^ _top_bits(x, 34)) * (0xBF58476D1CE4E5B9 - 2**64)
     x = (x ^ _top_bits(x, 37)) * (0x94D049BB133111EB - 2**64)
     return x ^ _top_bits(x, 33)
 
 
-def seed_key(seed: Tensor) -> Tensor:
+def seed_key(seed: Array) -> Array:
     """The seed's share of the hash, done once for a request."""
     return _mix(seed + (0x9E3779B97F4A7C15 - 2**64))
 
 
-def uniform(key: Tensor, purpose: Purpose, step: Tensor | int, position: Tensor) -> Tensor:
+def uniform(key: Array, purpose: Purpose, step: Array | int, position: Array) -> Array:
     """float64 in (0, 1). The int64 arguments broadcast."""
     counter = (position + (int(purpose) << 56)) + step * (1 << 28)
-    return (_top_bits(_mix(key ^ _mix(counter)), 52).to(torch.float64) + 0.5) * 2.0**-52
+    bits = _top_bits(_mix(key ^ _mix(counter)), 52)
+    return ((bits.double() if isinstance(bits, Tensor) else bits) + 0.5) * 2.0**-52

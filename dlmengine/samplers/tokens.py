@@ -11,6 +11,8 @@ from dlmengine.samplers.random import Purpose, seed_key, uniform
 
 # Room for logits that tie with the k-th, as bfloat16's often do.
 ROOM_FOR_TIES = 30
+LOWEST = np.finfo(np.float32).min
+LEAST_TEMPERATURE = 1e-20  # any less acts the same, and would overflow in float32
 
 # A position's `token` is OPEN, unless it is decided already and only its score is wanted.
 OPEN = -1
@@ -42,6 +44,11 @@ class Draws:
         return self._field(name)[:, None]
 
     def uniform(self, purpose: Purpose) -> Tensor:
+        if self.uploaded is None:  # the hash is 40 small steps, which numpy starts far sooner
+            key = seed_key(self.table["seed"])
+            return torch.from_numpy(
+                uniform(key, purpose, self.table["step"], self.table["position"])
+            )
         seed, step, position = map(self._field, ("seed", "step", "position"))
         return uniform(seed_key(seed), purpose, step, position)
 
@@ -122,6 +129,33 @@ def draw(logits: Tensor, draws: Draws, order: str | None = None) -> tuple[Tensor
     if order == "margin":
         return tokens, -p.topk(2).values.diff()[:, 0]
     return tokens, (p * (p + 1e-10).log()).sum(1)
+
+
+def draw_among(
+    ids: np.ndarray, logits: np.ndarray, row: np.void, chance: float, top_k_first: bool
+) -> int:
+    """What `draw` gives one position at which only `ids` are allowed. `row` is of DRAW.
+
+    A pattern's draws wait on one another, so torch's overhead would be paid for each.
+    """
+    temperature, top_k, top_p = float(row["temperature"]), int(row["top_k"]), float(row["top_p"])
+    if temperature < LEAST_TEMPERATURE or len(ids) == 1:
+        return int(ids[logits == logits.max()].min())
+    floor = np.partition(logits, -top_k)[-top_k] if top_k < len(ids) else -np.inf
+    kept = (logits >= max(floor, LOWEST)).nonzero()[0]
+    peak = float(logits[kept].max())
+
+    def weights(some: np.ndarray) -> np.ndarray:
+        return np.exp((some.astype(np.float64) - peak) / temperature)
+
+    if top_p < 1:
+        ranked = np.sort(logits[kept])[::-1]
+        mass = weights(ranked).cumsum()
+        last = (mass <= top_p * (mass[-1] if top_k_first else weights(logits).sum())).sum()
+        kept = kept[logits[kept] >= ranked[min(last, len(ranked) - 1)]]
+    kept = kept[ids[kept].argsort()]
+    mass = weights(logits[kept]).cumsum()
+    return int(ids[kept[mass.searchsorted(chance * mass[-1])]])
 
 
 def plain_probability(logits: Tensor, tokens: Tensor) -> Tensor:
