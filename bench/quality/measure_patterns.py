@@ -92,22 +92,22 @@ def main():
     torch.set_num_threads(1)
     engine, pole = Engine.load(arguments.model, device="cpu", weights="int8"), "positive"
     engine.pack = engine.pack or mean_difference(engine, pole)
-    totals, spent = Counter(), Counter()
+    totals, spent, order = Counter(), Counter(), ["plain", "constrained"]
 
-    def timed(name, *given):
-        start = time.process_time()
-        result = sample_tokens(*given)
-        spent[name] += time.process_time() - start
-        return result
-
-    def both(model, rows, *rest):
+    def timed(name, model, rows, features):
         constraints = [policy.constraint for policy, _ in rows]
-        for policy, _ in rows:
+        for policy, _ in rows if name == "plain" else ():
             policy.constraint = None
-        timed("plain", model, rows, *rest)
+        start = time.process_time()
+        result = sample_tokens(model, rows, features)
+        spent[name] += time.process_time() - start
         for (policy, _), constraint in zip(rows, constraints, strict=True):
             policy.constraint = constraint
-        return timed("constrained", model, rows, *rest)
+        return result
+
+    def both(model, rows, features, plan):
+        order.reverse()  # the second finds the head in the CPU's cache
+        return {name: timed(name, model, rows, features) for name in order}["constrained"]
 
     for prompt, form in FORMS:
         keywords = {"regex" if isinstance(form, str) else "schema": form, "fast": arguments.fast}

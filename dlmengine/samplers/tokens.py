@@ -141,8 +141,10 @@ def draw_among(
     temperature, top_k, top_p = float(row["temperature"]), int(row["top_k"]), float(row["top_p"])
     if temperature < LEAST_TEMPERATURE or len(ids) == 1:
         return int(ids[logits == logits.max()].min())
-    floor = np.partition(logits, -top_k)[-top_k] if top_k < len(ids) else -np.inf
-    kept = (logits >= max(floor, LOWEST)).nonzero()[0]
+    floor = LOWEST
+    if top_k < len(ids):  # `np.partition` is forty times slower where many logits are -inf
+        floor = max(floor, torch.from_numpy(logits).topk(top_k)[0].numpy()[-1])
+    kept = (logits >= floor).nonzero()[0]
     peak = float(logits[kept].max())
 
     def weights(some: np.ndarray) -> np.ndarray:
