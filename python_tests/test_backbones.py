@@ -39,7 +39,7 @@ def forward(engine, ids, steer=None, pack=None, at=None):
     model = engine.model
     run = model.whole(ids, sigma=torch.full((len(ids),), 0.7))
     if steer is not None:
-        steering = Steering(pack, steer)
+        steering = Steering(pack, steer).to(engine.device)
         run = run._replace(taps=[lambda x, layer, tokens: steering(x, layer)])
     if at is not None:
         among = at + ids.shape[1] * torch.arange(len(ids))[:, None]
