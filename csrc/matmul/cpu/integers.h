@@ -2,6 +2,9 @@
 
 static_assert(kTileTokens % kTokens == 0);
 
+// So few wait for memory whatever multiplies them, and read each weight once.
+constexpr int kFewTokens = std::min(kTokens, 8);
+
 // The tokens' scales follow their groups.
 template <typename C>
 auto* token_scales(const Product& p, C* scratch) {
@@ -66,27 +69,16 @@ void tile(const Code* x, const uint8_t* codes, int64_t groups, Prefetch& prefetc
 }
 
 #ifdef WITH_AMX
-// As `tile`, for all 16 tokens. Those past the last give sums that nothing reads.
-template <int Bits>
-void amx_tile(const Code* x, const uint8_t* codes, int64_t groups, Prefetch& prefetch,
-              Totals totals, int) {
-  constexpr int kStride = kPanel * 4;
-  alignas(kLine) uint8_t unpacked[kGroup / 4 * kStride];
+// As `tile` in 8 bits, for all 16 tokens. Those past the last give sums that nothing reads.
+inline void amx_tile(const Code* x, const uint8_t* codes, int64_t groups, Prefetch& prefetch,
+                     Totals totals, int) {
   amx::start();
-  for (; groups > 0; --groups, x += kTokens * kGroup, codes += 2 * Bits * kStride) {
+  for (; groups > 0; --groups, x += kTokens * kGroup, codes += kGroup * kPanel) {
     prefetch.advance(), prefetch.advance();
-    if constexpr (Bits != 8) {
-      UNROLLED for (int step = 0; step < kGroup / 4; ++step) {
-        for (int at = 0; at < kStride; at += kLine) {
-          store(unpacked + step * kStride + at, weights_at<Bits>(codes + at, step / 8, step % 8));
-        }
-      }
-    }
-    const uint8_t* weights = Bits == 8 ? codes : unpacked;
     amx::load<2>(x, kGroup);
-    amx::load<3>(weights, kStride);
+    amx::load<3>(codes, kPanel * 4);
     amx::add_products<0, 2, 3>();
-    amx::load<4>(weights + kLine, kStride);
+    amx::load<4>(codes + kLine, kPanel * 4);
     amx::add_products<1, 2, 4>();
   }
   amx::store<0>(totals[0], sizeof *totals);
@@ -98,7 +90,7 @@ void amx_tile(const Code* x, const uint8_t* codes, int64_t groups, Prefetch& pre
 template <int Bits, int T>
 constexpr auto tile_for() {
 #ifdef WITH_AMX
-  if constexpr (T > 8) return amx_tile<Bits>;  // fewer tokens wait for memory either way
+  if constexpr (T > kFewTokens) return amx_tile;
   else
 #endif
     return tile<Bits, T>;
@@ -109,12 +101,27 @@ constexpr auto integer_tiles(std::index_sequence<T...>) {
   return std::array{tile_for<Bits, T + 1>()...};
 }
 
+// A panel of 5 bits as one of 8.
+inline void widen(const uint8_t* codes, int64_t groups, uint8_t* to) {
+  for (; groups > 0; --groups, codes += 10 * kPanel * 4) {
+    UNROLLED for (int step = 0; step < kGroup / 4; ++step) {
+      for (int at = 0; at < kPanel * 4; at += sizeof(Bytes), to += sizeof(Bytes)) {
+        store(to, weights_at<5>(codes + at, step / 8, step % 8));
+      }
+    }
+  }
+}
+
 // One block of tokens, whose inputs stay in the cache while the panels stream past.
 template <int Bits>
 void multiply_integers(const Product& p, const Code* x, int64_t first, int64_t last, int64_t begin,
                        int64_t end) {
   constexpr int kLinesInHalf = Bits * kPanel * 4 / kLine, kNear = 4096;
-  static constexpr auto tiles = integer_tiles<Bits>(std::make_index_sequence<kTokens>());
+  static constexpr auto few = integer_tiles<Bits>(std::make_index_sequence<kFewTokens>());
+  static constexpr auto many = integer_tiles<8>(std::make_index_sequence<kTokens>());
+  const bool is_widened = Bits == 5 && last - first > kFewTokens;
+  const auto memory = is_widened ? lines_for(p.w.padded() * kPanel) : nullptr;
+  const auto* tiles = last - first > kFewTokens ? many.data() : few.data();
   const int calls = (last - first + kTokens - 1) / kTokens * (kPanel / kWidth);
   const int64_t bytes = p.w.panel_bytes();
   alignas(kLine) uint32_t totals[kTokens][kPanel];
@@ -128,9 +135,13 @@ void multiply_integers(const Product& p, const Code* x, int64_t first, int64_t l
                       (kLinesInHalf + calls - 1) / calls};
     // Weights that are used once would only push the interpreter out of the caches. Intel's cores
     // are known to read more slowly this way.
-    if (calls == 1 && is_amd()) {
+    if (calls == 1 && !is_widened && is_amd()) {
       const int64_t stop = std::min(bytes + kNear, (end - panel) * bytes);
       prefetch = {codes + std::min<int64_t>(kNear, stop), codes + stop, kLinesInHalf, true};
+    }
+    if (is_widened) {
+      widen(codes, p.w.groups(), reinterpret_cast<uint8_t*>(memory.get()));
+      codes = reinterpret_cast<uint8_t*>(memory.get());
     }
     for (int64_t token = first; token < last; token += kTokens) {
       const int count = std::min<int64_t>(kTokens, last - token);

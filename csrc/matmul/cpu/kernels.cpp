@@ -23,8 +23,14 @@ using Code = float;
 #include "../../vectors.h"
 
 inline Bytes levels(Bytes index) {
-  for (int i = 0; i < 16; ++i) index[i] = kLevels[index[i]];
-  return index;
+#ifdef __aarch64__
+  return (Bytes)vqtbl1q_s8(vld1q_s8(kLevels), (uint8x16_t)index);
+#else
+  int8_t bytes[16];
+  store(bytes, index);
+  for (int8_t& byte : bytes) byte = kLevels[byte];
+  return load<Bytes>(bytes);
+#endif
 }
 
 struct Dot {
@@ -51,8 +57,7 @@ namespace neon {
 constexpr int kLanes = 4, kTokens = 8, kFloatTokens = 12, kBias = 0;
 using Code = int8_t;
 #include "../../vectors.h"
-
-inline Bytes levels(Bytes index) { return (Bytes)vqtbl1q_s8(vld1q_s8(kLevels), (uint8x16_t)index); }
+using portable::levels;
 
 struct Dot {
   using Weights = Bytes;
