@@ -24,13 +24,21 @@ JOB_ROWS = 48
 
 
 def work_for_the_parent(folder, llada):
-    from dlmengine import Engine
-    from dlmengine.bench import hooks
+    # Only names that every release has.
+    import torch
+
+    from dlmengine import Engine, Pack
     from dlmengine.cli import app
+    from dlmengine.sae import SAE
 
     engine = Engine.load(llada, device="cpu", weights=llada and "int8")
     if llada:
-        engine.pack = hooks.random_pack(engine.model.spec.width, [0, 1])
+        rows = torch.randn(120, 4096, generator=torch.Generator().manual_seed(0)) / 64
+        sae = SAE(rows, torch.zeros(120), rows, torch.zeros(4096))
+        shifts = {
+            name: {1: {j: (-1.0) ** j for j in range(n, 120, 3)}} for n, name in enumerate(STEER)
+        }
+        engine.pack = Pack.from_features({1: sae}, shifts)
     Engine.load = lambda *_, **__: engine  # so that a job is timed without the load
     lengths = random.Random(0)
     rows = [
@@ -46,7 +54,7 @@ def work_for_the_parent(folder, llada):
         "batch-16": lambda: generate(["I think this is"] * 16),
         "job": lambda: app([*job, *(f"--steer={pole}" for pole in STEER)], standalone_mode=False),
         "ragged": lambda: engine.generate(
-            ragged, steer=list(hooks.ATTRIBUTES), length=8, fast=True
+            ragged, steer=dict.fromkeys(STEER, 1), length=8, fast=True
         ),
     }
     if not llada:

@@ -26,6 +26,7 @@ def doctor(loading: dict[str, Any]) -> None:
     import torch
 
     from dlmengine import doctor as health
+    from dlmengine.loading.cache import SUFFIX, cache_folder
     from dlmengine.loading.device import gpus
     from dlmengine.steering.op import extension, why_folded
 
@@ -35,11 +36,14 @@ def doctor(loading: dict[str, Any]) -> None:
         f"cpu: {torch.get_num_threads()} threads, using the {extension.cpu_kernel()} kernel for "
         f"the op and {extension.product_kernels()[0]} for products"
     )
+    if (folder := cache_folder()) is not None:
+        size = sum(path.stat().st_size for path in folder.glob(f"*{SUFFIX}"))
+        say(f"Packed weights: {size / 1e9:.1f} GB in {folder}, which you may delete")
     for device in gpus():
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
-            size = f"{gpu.total_memory / 2**30:.0f} GiB"
-            say(f"{device}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {size}")
+            memory = f"{gpu.total_memory / 2**30:.0f} GiB"
+            say(f"{device}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {memory}")
         how = f"runs in plain torch. {why}" if (why := why_folded(device)) else "is fused."
         say(f"{device}: the steering op {how}")
     if not gpus():
