@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from serve_support import in_thread
 from support import CHAT_TEMPLATE, add_tokenizer, copy_checkpoint, random_pack
 
@@ -25,3 +28,22 @@ def test_no_request_gets_a_5xx(tiny, tmp_path, caplog, family):
             *(s for s in server.call("/metrics").text.splitlines() if "requests_total{" in s),
             sep="\n",
         )
+
+
+def test_any_text_is_rewritten_or_refused(tiny_with_tokenizer):
+    """schemathesis never guesses a pole's name, so none of its rewrites gets past the checks."""
+    pieces = st.sampled_from(["not", "very", "good", "but", " ", ", ", ". ", "\n", "'", "[MASK]"])
+    texts = st.lists(pieces | st.text(max_size=4), max_size=24).map("".join)
+    statuses = Counter()
+    with in_thread(Engine.load(tiny_with_tokenizer["roberta"], random_pack(), "cpu")) as server:
+
+        @settings(max_examples=150)
+        @given(texts, st.floats(0.01, 1), st.floats(-50, 50))
+        def ask(text, share, strength):
+            body = {"input": text, "share": share, "steer": {"positive": strength}, "seed": 0}
+            reply = server.call("/v1/rewrite", body)
+            assert reply.status in (200, 400), reply.text
+            statuses[reply.status] += 1
+
+        ask()
+    assert statuses[200] > statuses[400]
