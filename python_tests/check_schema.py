@@ -19,7 +19,7 @@ def test_no_request_gets_a_5xx(tiny, tmp_path, caplog, family):
     with in_thread(Engine.load(folder, random_pack(), "cpu"), context=32) as server:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
         command += ["--checks", "not_a_server_error", "--max-examples", "200", "--seed", "0"]
-        command += ["--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
+        command += ["--phases", "coverage,fuzzing", "--no-shrink", "--suppress-health-check", "all"]
         assert subprocess.run(command, cwd=tmp_path, check=False).returncode == 0
         # A fault after a stream has begun has the status 200, but it is logged.
         assert not [record for record in caplog.records if record.levelname == "ERROR"]
