@@ -39,8 +39,10 @@ def usage() -> Usage:
     for task in os.listdir(TASKS):
         with suppress(OSError):  # it may have ended
             waited += int((TASKS / task / "schedstat").read_bytes().split()[1])
-    own = os.sched_getaffinity(0)
-    idle = sum(c.idle + c.iowait for n, c in enumerate(psutil.cpu_times(percpu=True)) if n in own)
+    own, times = os.sched_getaffinity(0), psutil.cpu_times(percpu=True)
+    if max(own) < len(times):  # some containers list only their own, under other numbers
+        times = [times[core] for core in own]
+    idle = sum(core.idle + core.iowait for core in times)
     return Usage(time.monotonic(), waited / 1e9, idle)
 
 
