@@ -6,7 +6,7 @@ So batchmates, skipped steps and graph replay change nothing. Stored seeds rely 
 import hashlib
 import secrets
 from enum import IntEnum
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -52,5 +52,7 @@ def seed_key(seed: Array) -> Array:
 def uniform(key: Array, purpose: Purpose, step: Array | int, position: Array) -> Array:
     """float64 in (0, 1). The int64 arguments broadcast."""
     counter = (position + (int(purpose) << 56)) + step * (1 << 28)
-    bits = _top_bits(_mix(key ^ _mix(counter)), 52)
-    return ((bits.double() if isinstance(bits, Tensor) else bits) + 0.5) * 2.0**-52
+    bits: Any = _top_bits(_mix(key ^ _mix(counter)), 52)
+    if isinstance(key, Tensor):  # which would add in float32
+        bits = bits.double()
+    return (bits + 0.5) * 2.0**-52
