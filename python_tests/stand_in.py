@@ -265,10 +265,16 @@ def _has_kernel(kind, op):
 # Files and tests that the whole suite leaves out on the stand-in, as they are about the CPU itself.
 OF_THE_CPU = (
     "test_same_bits.py",
-    "test_doctor",
+    "test_cores.py",
+    "test_weights_cache.py",
+    "test_every_matrix_is_rounded_and_counted",
+    # These expect the device's name, or the host's memory.
+    "test_loading_is_logged",
     "test_info_needs_no_weights",
     "test_a_model_too_large",
     "test_too_little_memory_is_refused",
+    # It needs the same bits: fed back for 20 passes, random weights amplify any rounding.
+    "traces_and_is_stored_whole[diffusiongemma]",
 )
 
 

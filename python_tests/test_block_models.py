@@ -49,8 +49,8 @@ def test_cached_equals_uncached_when_steered(engine_of, recipe, positions):
 
 
 def test_steered_causal_tokens_are_those_of_a_plain_loop(engine_of):
-    engine, ids, steering = engine_of("causal"), LONG[:5], Steering(PACK, STEER)
-    model = engine.model
+    engine, ids = engine_of("causal"), LONG[:5]
+    model, steering = engine.model, Steering(PACK, STEER).to(engine.device)
     for _ in range(8):
         run = model.whole(torch.tensor([ids]))._replace(taps=[lambda x, n, _: steering(x, n)])
         ids = [*ids, int(model.head(model(run))[0, -1, :91].argmax())]

@@ -75,7 +75,7 @@ def test_gemmas_encoder_decoder_and_self_conditioning():
         assert_close(states[:, :past], expected[f"encoder.resid.{n}"], **CLOSE)
         assert_close(states[:, past:], expected[f"resid.{n}"], **CLOSE)
 
-    feedback = torch.zeros(*ids.shape, model.spec.width)
+    feedback = torch.zeros(*ids.shape, model.spec.width, device=model.device)
     feedback[:, past:] = model.feedback(expected["self_conditioning_logits"])
     logits = model.head(model(model.whole(ids)._replace(feedback=feedback)))
     assert_close(logits[:, past:], expected["logits_self_conditioned"], **CLOSE)

@@ -37,7 +37,7 @@ def short_training(monkeypatch):
 
 def token_states(engine, texts, layer):
     end = -1 if engine.codec.closing else None
-    return torch.cat([engine.states(text, [layer])[layer][0, 1:end] for text in texts])
+    return torch.cat([engine.states(text, [layer])[layer][0, 1:end] for text in texts]).cpu()
 
 
 @pytest.mark.parametrize("family", [*MODELS, *RECIPES])

@@ -38,12 +38,12 @@ def noise(*shape):
 def loss_of(engine, canvases, vectors):
     predictor = Predictor(engine.model)
     log_p = predictor.log_probabilities(predictor.features(canvases, vectors))
-    return F.nll_loss(log_p, labels_of(canvases, CPU))
+    return F.nll_loss(log_p, labels_of(canvases, log_p.device))
 
 
 def gradient(engine, canvases):
     vectors = (noise(engine.model.spec.depth, 32) / 10).requires_grad_()
-    return torch.autograd.grad(loss_of(engine, canvases, vectors), vectors)[0]
+    return torch.autograd.grad(loss_of(engine, canvases, vectors.to(engine.device)), vectors)[0]
 
 
 @pytest.mark.parametrize("bits", [32, 8, 5])

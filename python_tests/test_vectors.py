@@ -90,5 +90,5 @@ def test_a_learned_eraser_leaves_both_sides_alike_along_its_direction(tiny_engin
     first, second = (engine.states(side[0], [1])[1] for side in sides)
     direction = pack.layers[1].w_dec[0]
     assert (first @ direction).mean() > (second @ direction).mean() + 0.5
-    erased = Steering(pack, "zed")(torch.cat([first, second], 1), 1) @ direction
+    erased = Steering(pack, "zed")(torch.cat([first, second], 1).cpu(), 1) @ direction
     assert erased.std() < 1e-5
