@@ -113,7 +113,7 @@ def traffic(counts):
         (lambda x: x.normal_(generator=torch.Generator()), "generator"),
         (lambda x: x.double(), "float64"),
         (lambda x: x.take(x.long()), "no mps kernel"),
-        (lambda x: torch.ops.dlmengine.rms_norm(x, None, 0.1), "Could not run"),
+        (lambda x: torch.ops.dlmengine.norm(x, None, None, 0.1, False), "Could not run"),
     ],
 )
 def test_it_refuses_what_a_gpu_would(without_float64, illegal, message):

@@ -33,7 +33,8 @@ bool agrees(const Kernel& kernel, int bits, int64_t tokens, int64_t inputs, int6
     if (!(std::abs(last[i] - matrix[(rows - 1) * inputs + i]) < 0.15)) return false;
   }
 
-  const Product p{x.data(), y.data(), tokens, outputs, w, bias.data(), residual.data(), {}, is_gated};
+  const Product p{x.data(), y.data(), tokens, outputs, w, bias.data(), residual.data(), {},
+                  is_gated};
   std::vector<char> scratch(kernel.scratch_bytes(p));
   kernel.round(p, scratch.data(), 0, tokens / 2);
   kernel.round(p, scratch.data(), tokens / 2, tokens);

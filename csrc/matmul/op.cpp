@@ -15,6 +15,7 @@ namespace dlmengine::matmul {
 namespace {
 
 using namespace checks;
+using torch::stable::parallel_for;
 using OptionalTensor = std::optional<Tensor>;
 
 // Waking a thread costs a few microseconds: about this much of each kind of work.
@@ -50,7 +51,7 @@ void run(const std::vector<Product>& products, const Kernel& kernel) {
   }
   const std::unique_ptr<Line[]> scratch(new Line[lines.size()]);
   const int64_t inputs = products[0].w.inputs, count = pieces.size();
-  torch::stable::parallel_for(0, tokens.size(), 1 + kInputs / inputs, [&](int64_t from, int64_t to) {
+  parallel_for(0, tokens.size(), 1 + kInputs / inputs, [&](int64_t from, int64_t to) {
     tokens.split(from, to, [&](size_t n, int64_t begin, int64_t end) {
       kernel.round(products[n], &scratch[lines.starts[n]], begin, end);
     });
@@ -64,7 +65,7 @@ void run(const std::vector<Product>& products, const Kernel& kernel) {
   const int64_t grain = 1 + kProducts / (kPanel * inputs * (block + 8));
   // Cores differ in speed, so each takes more pieces whenever it is free, and fewer toward the end.
   std::atomic<int64_t> next{0};
-  torch::stable::parallel_for(0, count, grain, [&](int64_t from, int64_t to) {
+  parallel_for(0, count, grain, [&](int64_t from, int64_t to) {
     if (to - from == count) return pieces.split(from, to, multiply);
     const int64_t parts = 2 * count / (to - from);
     while (true) {
@@ -92,7 +93,8 @@ Matrix matrix_of(const Tensor& codes, const OptionalTensor& scales, const Option
   const int64_t panels = stacked * w.panels();
   if (gains) w.gains = data_of<float>("gains", *gains, ScalarType::Float);
   const bool is_rounded = (w.bits == 5 || w.bits == 8) && gains && has_shape(*gains, {inputs});
-  const bool is_scaled = scales ? is_rounded && has_shape(*scales, {panels, 2, kPanel}) : w.bits == 32;
+  const bool is_scaled =
+      scales ? is_rounded && has_shape(*scales, {panels, 2, kPanel}) : w.bits == 32;
   STD_TORCH_CHECK(is_scaled && has_shape(codes, {panels, w.groups(), 2 * w.bits, kPanel, 4}),
                   "codes and scales are not packed for ", inputs, " inputs and ", rows, " rows");
   return w;
@@ -143,13 +145,14 @@ Tensor product(Tensor x, Tensor codes, OptionalTensor scales, OptionalTensor gai
   return y;
 }
 
-void pack_(Tensor codes, OptionalTensor scales, OptionalTensor gains, Tensor matrix, int64_t kernel) {
+void pack_(Tensor codes, OptionalTensor scales, OptionalTensor gains, Tensor matrix,
+           int64_t kernel) {
   STD_TORCH_CHECK(matrix.dim() == 2, "matrix must be [rows, inputs]");
   const float* from = data_of<float>("matrix", matrix, ScalarType::Float);
   const Matrix w = matrix_of(codes, scales, gains, matrix.size(0), matrix.size(1));
   const auto pack = kernel_at(kernel).pack;
-  torch::stable::parallel_for(0, w.panels(), 1 + kInputs / (kPanel * w.inputs),
-                              [&](int64_t begin, int64_t end) { pack(from, w, begin, end); });
+  parallel_for(0, w.panels(), 1 + kInputs / (kPanel * w.inputs),
+               [&](int64_t begin, int64_t end) { pack(from, w, begin, end); });
 }
 
 Tensor lookup(Tensor codes, OptionalTensor scales, OptionalTensor gains, Tensor ids, int64_t rows,
@@ -163,7 +166,7 @@ Tensor lookup(Tensor codes, OptionalTensor scales, OptionalTensor gains, Tensor 
   shape.push_back(inputs);
   Tensor y = torch::stable::new_empty(ids, shape, ScalarType::Float);
   float* to = static_cast<float*>(y.data_ptr());
-  torch::stable::parallel_for(0, ids.numel(), 1 + kInputs / inputs, [&](int64_t begin, int64_t end) {
+  parallel_for(0, ids.numel(), 1 + kInputs / inputs, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) kernels()[0].unpack_row(w, row[n], to + n * inputs);
   });
   return y;
@@ -175,7 +178,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(dlmengine, m) {
   m.def(
       "product(Tensor x, Tensor codes, Tensor? scales, Tensor? gains, Tensor? bias, int outputs, "
       "int activation, int kernel, bool is_gated, Tensor? residual, Tensor? counts) -> Tensor");
-  m.def("pack_(Tensor(a!) codes, Tensor(b!)? scales, Tensor? gains, Tensor matrix, int kernel) -> ()");
+  m.def(
+      "pack_(Tensor(a!) codes, Tensor(b!)? scales, Tensor? gains, Tensor matrix, int kernel) -> "
+      "()");
   m.def(
       "lookup(Tensor codes, Tensor? scales, Tensor? gains, Tensor ids, int rows, int inputs) -> "
       "Tensor");

@@ -85,20 +85,17 @@ inline void amx_tile(const Code* x, const uint8_t* codes, int64_t groups, Prefet
   amx::store<1>(totals[0] + kLanes, sizeof *totals);
   amx::release();
 }
-#endif
 
 template <int Bits, int T>
-constexpr auto tile_for() {
-#ifdef WITH_AMX
-  if constexpr (T > kFewTokens) return amx_tile;
-  else
+constexpr auto kTile = T > kFewTokens ? amx_tile : tile<Bits, std::min(T, kFewTokens)>;
+#else
+template <int Bits, int T>
+constexpr auto kTile = tile<Bits, T>;
 #endif
-    return tile<Bits, T>;
-}
 
 template <int Bits, size_t... T>
 constexpr auto integer_tiles(std::index_sequence<T...>) {
-  return std::array{tile_for<Bits, T + 1>()...};
+  return std::array{kTile<Bits, T + 1>...};
 }
 
 // A panel of 5 bits as one of 8.

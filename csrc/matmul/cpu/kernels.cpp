@@ -178,7 +178,9 @@ const std::vector<Kernel>& kernels() {
 #endif
     if (has_vnni) found.push_back(KERNEL("avx512-vnni", vnni));
 #ifdef HAS_NEW_X86
-    if (has_avx2() && __builtin_cpu_supports("avxvnni")) found.push_back(KERNEL("avx-vnni", avx_vnni));
+    if (has_avx2() && __builtin_cpu_supports("avxvnni")) {
+      found.push_back(KERNEL("avx-vnni", avx_vnni));
+    }
 #endif
     if (has_avx2()) found.push_back(KERNEL("avx2", avx2));
 #elif defined(__ARM_FEATURE_DOTPROD)

@@ -7,7 +7,9 @@ inline Floats mix_lanes(Floats x) {
     return x;
   } else {
     Floats other, sign;
-    UNROLLED for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ Stride], sign[i] = i & Stride ? -1 : 1;
+    UNROLLED for (int i = 0; i < kLanes; ++i) {
+      other[i] = x[i ^ Stride], sign[i] = i & Stride ? -1 : 1;
+    }
     return mix_lanes<2 * Stride>(other + sign * x);
   }
 }
@@ -66,7 +68,8 @@ inline int32_t nearest(float x) {
 }
 
 // Returns the scale, as does the next.
-inline float round_to_8_bits(const float* __restrict x, int64_t count, int8_t* __restrict integers) {
+inline float round_to_8_bits(const float* __restrict x, int64_t count,
+                             int8_t* __restrict integers) {
   const float scale = peak_of(x, count) / 127;
   for (int64_t i = 0; i < count; ++i) integers[i] = nearest(x[i] / scale);
   return scale;
