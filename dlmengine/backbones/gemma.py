@@ -179,7 +179,7 @@ class Mixture(nn.Module):
         ups = weights.borrow(f"{name}.experts.gate_up_proj", count, 2 * wide, d)
         downs = weights.borrow(f"{name}.experts.down_proj", count, d, wide)
         self.experts = weights.experts(
-            [(*up.chunk(2), down) for up, down in zip(ups, downs, strict=True)], gelu=True
+            [(*up.chunk(2), down) for up, down in zip(ups, downs, strict=True)], gelu="tanh"
         )
 
     def route(self, x: Tensor) -> Route:
@@ -221,7 +221,7 @@ class Block(nn.Module):
 
         self.mlp = nn.Sequential(
             norm("pre_feedforward_layernorm"),
-            gated_mlp(weights, f"{name}.mlp", d, config.intermediate_size, gelu=True),
+            gated_mlp(weights, f"{name}.mlp", d, config.intermediate_size, gelu="tanh"),
             norm("post_feedforward_layernorm_1"),
         )
         self.mixture = Mixture(config, weights, name)
@@ -273,7 +273,9 @@ class Gemma(Backbone):
         self.gain = float(torch.tensor(d**0.5, dtype=weights.dtype, device="cpu"))
         self.conditioning = nn.Sequential(
             RMSNorm(weights.take(f"{name}.self_conditioning.pre_norm.weight", d), epsilon),
-            gated_mlp(weights, f"{name}.self_conditioning", d, config.intermediate_size, gelu=True),
+            gated_mlp(
+                weights, f"{name}.self_conditioning", d, config.intermediate_size, gelu="tanh"
+            ),
         )
         self.canvas_norm = RMSNorm(None, epsilon)
         self.blocks = nn.ModuleList(Block(config, weights, n) for n in range(self.spec.depth))

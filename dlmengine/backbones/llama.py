@@ -13,6 +13,7 @@ from dlmengine.backbones.config import ModelConfig, Rope, listed
 from dlmengine.backbones.weights import Weights
 from dlmengine.layers.norms import RMSNorm
 from dlmengine.layers.passes import Context, Pass
+from dlmengine.layers.product import Gelu
 from dlmengine.layers.rotation import rotation
 
 MLP = "gate_proj", "up_proj", "down_proj"
@@ -111,7 +112,7 @@ class Config(ModelConfig):
 
 
 def gated_mlp(
-    weights: Weights, name: str, d: int, wide: int, parts: Sequence[str] = MLP, gelu: bool = False
+    weights: Weights, name: str, d: int, wide: int, parts: Sequence[str] = MLP, gelu: Gelu = None
 ) -> nn.Module:
     gate, up, down = borrow_mlp(weights, name, d, wide, parts)
     return weights.gated_mlp(gate, up, down, gelu)

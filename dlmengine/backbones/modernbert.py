@@ -130,18 +130,16 @@ class Block(nn.Module):
             self.attention.window = config.local_attention // 2 + 1
         self.mix = weights.linear(f"{name}.attn.Wo", d, d, bias=False)
         self.mlp_norm = norm(config, weights, f"{name}.mlp_norm")
-        read = weights.borrow if weights.repacks else weights.take
-        gate, up = read(f"{name}.mlp.Wi.weight", 2 * wide, d).split(wide)
-        self.gate, self.up = weights.linear_of([gate], None, "none"), weights.linear_of([up], None)
-        self.down = weights.linear(f"{name}.mlp.Wo", wide, d, bias=False)
+        gate, up = weights.borrow(f"{name}.mlp.Wi.weight", 2 * wide, d).split(wide)
+        down = weights.borrow(f"{name}.mlp.Wo.weight", d, wide)
+        self.mlp = weights.gated_mlp(gate, up, down, gelu="none")
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if (window := self.attention.window) is not None:
             queries = within(window - 1, context.queries)
             context = context._replace(queries=queries, rotation=context.local_rotation)
         x = self.mix(self.attention(self.attention_norm(x), context), context.queries.pick(x))
-        normed = self.mlp_norm(x)
-        return self.down(self.gate(normed) * self.up(normed), x)
+        return self.mlp(self.mlp_norm(x), x)
 
 
 class ModernBert(Backbone):

@@ -72,21 +72,21 @@ class Weights:
             return Linear(self._packed(parts), bias, self.tuned, gelu)
         return Linear(torch.cat(list(parts)) if parts[1:] else parts[0], bias, self.tuned, gelu)
 
-    def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: bool = False) -> GatedMLP:
-        """From borrowed matrices. With `gelu`, the gate takes the tanh GELU in place of SiLU."""
+    def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: Gelu = None) -> GatedMLP:
+        """From borrowed matrices. The gate takes SiLU unless there is a `gelu`."""
         if self.bits and self.uses_kernel:
             both = replace(self._packed(interleaved(gate, up)), gated=len(gate))
-            gated = Linear(both, None, True, "tanh" if gelu else None)
+            gated = Linear(both, None, True, gelu)
             return GatedMLP(gated, None, self.merged([down], None))
         first, second, third = (self.merged([matrix], None) for matrix in (gate, up, down))
         return GatedMLP(first, second, third, gelu)
 
-    def experts(self, mlps: Sequence[Sequence[Tensor]], gelu: bool = False) -> Experts:
+    def experts(self, mlps: Sequence[Sequence[Tensor]], gelu: Gelu = None) -> Experts:
         """From each one's arguments of `gated_mlp`."""
         count, (width, wide) = len(mlps), mlps[0][2].shape
         gated, down = self._stacked_experts(mlps)
         return Experts(
-            GroupedLinear(gated, count, wide, self.tuned, "tanh" if gelu else None, gated=True),
+            GroupedLinear(gated, count, wide, self.tuned, gelu, gated=True),
             GroupedLinear(down, count, width, self.tuned, None, gated=False),
         )
 
@@ -159,7 +159,7 @@ class Manifest(Weights):
     def merged(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> Linear:
         return self.linear_of(weights, None)
 
-    def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: bool = False) -> GatedMLP:
+    def gated_mlp(self, gate: Tensor, up: Tensor, down: Tensor, gelu: Gelu = None) -> GatedMLP:
         mlp = super().gated_mlp(gate, up, down, gelu)
         self.matrices[-3:-1] = [(len(gate) + len(up), gate.shape[1])]  # they share their panels
         return mlp

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dlmengine.layers.product import Gelu
 from dlmengine.steering.op import is_fusable
 
 
@@ -19,7 +20,7 @@ class GatedMLP(nn.Module):
     """With no `up`, `gate` is a gated `Linear`, which does the work of both."""
 
     def __init__(
-        self, gate: nn.Module, up: nn.Module | None, down: nn.Module, gelu: bool = False
+        self, gate: nn.Module, up: nn.Module | None, down: nn.Module, gelu: Gelu = None
     ) -> None:
         super().__init__()
         self.gate, self.up, self.down, self.gelu = gate, up, down, gelu
@@ -28,5 +29,5 @@ class GatedMLP(nn.Module):
         gate = self.gate(x)
         if self.up is None:
             return self.down(gate, residual)
-        gate = F.gelu(gate, approximate="tanh") if self.gelu else F.silu(gate, inplace=True)
+        gate = F.gelu(gate, approximate=self.gelu) if self.gelu else F.silu(gate, inplace=True)
         return self.down(gate.mul_(self.up(x)), residual)
