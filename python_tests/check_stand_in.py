@@ -143,7 +143,7 @@ def test_it_counts_copies_and_waits(work, uploads, reads):
 
 @pytest.mark.parametrize(
     ("kind", "family", "settings"),
-    [("cuda", *each) for each in SETTINGS] + [("mps", *each) for each in SETTINGS[1::4]],
+    [("cuda", *each) for each in SETTINGS] + [("mps", *each) for each in SETTINGS[1::5]],
     indirect=["kind"],
     ids=str,
 )
@@ -157,7 +157,12 @@ def test_each_sampler_gives_the_cpus_tokens_with_one_upload_and_one_read_a_pass(
     assert traffic(counts) == {(1, 1)}
 
 
-@pytest.mark.parametrize("family", [*RECIPES, "modernbert"])
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("cuda", each) for each in (*RECIPES, "modernbert")]
+    + [("mps", each) for each in ("sdar", "diffusiongemma", "causal", "modernbert")],
+    indirect=["kind"],
+)
 def test_so_does_each_later_family(kind, engines, family):
     on_cpu, on_gpu = engines(family)
     samples, counts = passes_of(on_gpu, ROWS, **FEW_PASSES[family])

@@ -1,6 +1,7 @@
 """The compiled extension: loading it, and holding the op to the reference on each device."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,6 +61,10 @@ def why_folded(device: torch.device) -> str | None:
     return None if device.type == "cpu" else "The fused op is written for CPUs and CUDA."
 
 
+def in_use(is_fused: bool) -> Callable[..., None]:
+    return steer_ if is_fused else steer_folded_
+
+
 def kernel_name(device: torch.device) -> str:
     if why_folded(device):
         return f"{device.type} (plain torch)"
@@ -69,7 +74,7 @@ def kernel_name(device: torch.device) -> str:
 
 def check_kernel(device: torch.device, dtype: torch.dtype) -> None:
     """Run small cases, vector-aligned and not, and raise if one differs from the reference."""
-    name, edit = kernel_name(device), steer_folded_ if why_folded(device) else steer_
+    name, edit = kernel_name(device), in_use(why_folded(device) is None)
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:

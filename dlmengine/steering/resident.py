@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from dlmengine.sae import SAE
 from dlmengine.sae.model import keep_top, normalize
 from dlmengine.steering import op
-from dlmengine.steering.folded import steer_folded_
 from dlmengine.steering.pack import Pack
 from dlmengine.steering.reference import steer_reference
 
@@ -98,7 +97,7 @@ class SteeredLayer(Constants):
         # Read from the dict, since a module's attributes cost a microsecond each.
         held = self._buffers
         weights = held["delta"], held["w_enc"], held["b_enc"], held["w_dec"]
-        edit = op.steer_ if self.is_fused else steer_folded_
+        edit = op.in_use(self.is_fused)
         edit(x, alpha, row, step, self.index, *weights, self.clamp, mask, h, scale)
 
     def edited(
