@@ -264,6 +264,7 @@ def _has_kernel(kind, op):
 
 # Files and tests that the whole suite leaves out on the stand-in, as they are about the CPU itself.
 OF_THE_CPU = (
+    "test_product.py::test_doctor_checks_every_path",
     "test_same_bits.py",
     "test_cores.py",
     "test_weights_cache.py",
