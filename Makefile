@@ -18,8 +18,8 @@ test: install
 
 # The suite again, with every model on a strict stand-in for a GPU: with float64, and without.
 stand-in-check: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --stand-in cuda -m "not slow and not checkpoints"
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --stand-in mps -m "not slow and not checkpoints"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --stand-in=cuda -m "not slow and not checkpoints"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --stand-in=mps -m "not slow and not checkpoints"
 
 # Downloads no model. It fails where there is no GPU, rather than skipping everything.
 gpu-check: install
