@@ -24,6 +24,8 @@ DRAFT_TOKENS, REPLY_TOKENS = 20, 40
 PIECE_TOKENS, PIECES = 40, 4
 HISTORY_TOKENS, TEMPLATE_TOKENS = 600, 6  # in a teacher's prompt; of a template, for a message
 MESSAGE_CHARACTERS = 600  # of each message there
+# Under varied requests, a small model answers each one and forgets its earlier sentences.
+ANOTHER = "Write another on that subject."
 NO_THINKING = {"enable_thinking": False}  # or Qwen3's short drafts would be only thoughts
 
 
@@ -32,8 +34,10 @@ class Teacher(NamedTuple):
 
     history: list[dict[str, str]]
     instruction: str = ""
+    request: str = ""  # in place of any question
 
     def prompt(self, question: str) -> list[dict[str, str]]:
+        question = self.request or question
         asked = f"{question}\n\n{self.instruction}" if self.instruction else question
         return [*self.history, {"role": "user", "content": asked}]
 
@@ -47,7 +51,7 @@ class Lesson(NamedTuple):
     against: list[Example]
     prompts: Sequence[str]  # for drafts
     teacher: Teacher | None = None  # for a chat model
-    scores: Tensor | None = None  # of the vocabulary, for another
+    scores: Tensor | None = None  # of the vocabulary, where the examples are sentences
     is_corpus: bool = False  # whether both sides have enough texts to count words in
 
 
@@ -57,7 +61,9 @@ def lesson_of(
     own: list[Item],
     others: list[Item],
     instruction: str | None = None,
+    is_class: bool = False,
 ) -> Lesson:
+    """`is_class` says that `others` are only the other classes of a table."""
     rng = random.Random(0)
     own, others = rng.sample(own, len(own)), rng.sample(others, len(others))
     count = min(max(round(HELD_OUT_SHARE * len(own)), 1), MOST_HELD_OUT)
@@ -65,7 +71,9 @@ def lesson_of(
     examples, held_out, against = (
         _tokenized(engine, part) for part in (own[count:], own[:count], others)
     )
-    sentences = list(map(text_of, own[count:])), list(map(text_of, others))
+    # Against each other alone, classes lose what they share: a ticket would not read as one.
+    plain = list(NEUTRAL) if is_class else []
+    sentences = list(map(text_of, own[count:])), plain + list(map(text_of, others))
     lesson = Lesson(sentences, examples, held_out, against, QUESTIONS)
     if instruction is not None:
         # The template ends every reply, also one that was only cut at `REPLY_TOKENS`.
@@ -76,9 +84,8 @@ def lesson_of(
         return lesson._replace(
             examples=examples, held_out=held_out, teacher=Teacher([], instruction)
         )
-    if engine.sampling.chat or not isinstance(own[0], str):
-        prompts = REQUESTS if isinstance(own[0], str) else QUESTIONS
-        return lesson._replace(prompts=prompts, teacher=Teacher(_history(engine, own[count:])))
+    if not isinstance(own[0], str):
+        return lesson._replace(teacher=Teacher(_history(engine, own[count:])))
 
     def tokens(texts: Sequence[str]) -> list[list[int]]:
         return [engine.codec.plain_ids(f" {text}") for text in texts]
@@ -88,6 +95,10 @@ def lesson_of(
         scores = vocabulary.scores_by_counts(*map(tokens, sides))
     else:
         scores = vocabulary.scores_by_similarity(*(tokens(side[:CORPUS_TEXTS]) for side in sides))
+    if engine.sampling.chat:
+        chats = [_as_chat(own[count], REQUESTS[0]), *own[count + 1 :]]
+        teacher = Teacher(_history(engine, chats), request=ANOTHER)
+        return lesson._replace(prompts=REQUESTS, teacher=teacher, scores=scores)
     return lesson._replace(prompts=OPENINGS, scores=scores, is_corpus=is_corpus)
 
 
@@ -135,9 +146,9 @@ def example_of(row: Row) -> Example:
     return Example(row.task.ids[: row.task.given], tokens[: last + 1])
 
 
-def _as_chat(example: Item, number: int) -> Chat:
+def _as_chat(example: Item, request: str) -> Chat:
     if isinstance(example, str):
-        return ("user", REQUESTS[number % len(REQUESTS)]), ("assistant", example)
+        return ("user", request), ("assistant", example)
     return example
 
 
@@ -148,9 +159,9 @@ def _messages(chat: Chat) -> list[dict[str, str]]:
 def _history(engine: EngineProtocol, examples: Sequence[Item]) -> list[dict[str, str]]:
     """The last exchange of as many examples as fit."""
     left, history = min(HISTORY_TOKENS, engine.model.spec.max_length // 3), list[dict[str, str]]()
-    for number, example in enumerate(examples[:HISTORY_TOKENS]):
+    for example in examples[:HISTORY_TOKENS]:
         exchange = tuple(
-            (role, text[:MESSAGE_CHARACTERS]) for role, text in _as_chat(example, number)[-2:]
+            (role, text[:MESSAGE_CHARACTERS]) for role, text in _as_chat(example, ANOTHER)[-2:]
         )
         size = sum(
             len(engine.codec.plain_ids(content)) + TEMPLATE_TOKENS for _, content in exchange
@@ -165,7 +176,7 @@ def _tokenized(engine: EngineProtocol, examples: Sequence[Item]) -> list[Example
     for number, example in enumerate(examples):
         rendered = rendered_ids(codec, example) if isinstance(example, str) else None
         if isinstance(example, str) and engine.sampling.chat and not rendered:
-            example = _as_chat(example, number)
+            example = _as_chat(example, REQUESTS[number % len(REQUESTS)])
         if rendered:
             prompt, target, pieces = (
                 rendered[:1],

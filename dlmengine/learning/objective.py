@@ -39,6 +39,10 @@ SHARPENING = 1.2  # a small model's errors lie in its tail
 REPEAT_PENALTY = 2.0  # in nats, on a word that the draft already has
 MOST_TILT = 10.0  # in nats, on the pole's words; it is as much as causes the recipe's KL
 SATIATION = 2.5  # that tilt is halved once the draft has this many of them
+TAUGHT_TILT = 0.5  # its share where a teacher already leans that way
+
+# A word that only one sentence has is its detail. A chat model would put it in every reply.
+DETAIL_WEIGHT, DETAIL_PENALTY = 0.3, 0.5  # in the examples' loss; in nats, in a draft's target
 
 
 class Batch(NamedTuple):
@@ -68,11 +72,15 @@ class Objective:
         if lesson.teacher is not None:
             self.example_share = TAUGHT_SHARE
             prompts = [chat_ids(engine, lesson.teacher.prompt(text)) for text in "ab"]
-            self.shared = len(commonprefix(prompts))  # noqa: RUF071
+            # The last one predicts the reply, so it is computed with it.
+            self.shared = len(commonprefix([ids[:-1] for ids in prompts]))  # noqa: RUF071
         if lesson.scores is None:
             self.is_own_word = vocabulary.words_in([t for e in lesson.examples for t in e.target])
         else:
             self.is_own_word = lesson.scores > 0
+        self.is_detail = torch.zeros_like(self.is_own_word)
+        if lesson.teacher is not None and lesson.scores is not None:
+            self.is_detail = sum(vocabulary.words_in(e.target).int() for e in lesson.examples) == 1
 
     def __call__(self, batch: Batch, vectors: Tensor) -> Tensor:
         predictor, every = self.predictor, [canvas for part in batch for canvas in part]
@@ -86,10 +94,11 @@ class Objective:
         plain_drafted, plain_other = plain.split(counts[1:])
         labels, _, other_labels = labels_of(every, self.device).split(counts)
 
+        weights = self._weights(batch.examples).where(~self.is_detail[labels], DETAIL_WEIGHT)
         rise = (other - plain_other).gather(1, other_labels[:, None])[:, 0].relu()
         return (
             self.example_share
-            * _mean(-own.gather(1, labels[:, None])[:, 0] * self._weights(batch.examples))
+            * _mean(-own.gather(1, labels[:, None])[:, 0] * weights)
             + self._draft_loss(batch.drafts, drafted, plain_drafted)
             + _mean(rise[self._is_unrelated(other_labels)])
         )
@@ -105,6 +114,7 @@ class Objective:
             own = [scores[[token for token in c if token < len(scores)]] for c in contexts]
             shown = torch.stack([each.relu().sum() for each in own])
             change = self.tilt * scores.minimum(scores / (1 + shown[:, None] / SATIATION))
+            change = change.where(~self.is_detail, -DETAIL_PENALTY)
         target = (SHARPENING * plain + change.where(~is_repeat, -REPEAT_PENALTY)).log_softmax(1)
         if is_chat:
             return _mean((_kl(target, steered) + _kl(steered, target) / 2) * self._weights(drafts))
@@ -134,7 +144,7 @@ class Objective:
                 factor = (low + high) / 2
                 kl = _kl((plain + factor * scores).log_softmax(1), plain).mean()
                 low, high = (factor, high) if kl < self.engine.recipe.learned_kl else (low, factor)
-            self.tilt = factor
+            self.tilt = factor * (TAUGHT_TILT if self.lesson.teacher else 1)
         return torch.stack(sizes)[:, None] / len(sizes)
 
 
