@@ -22,7 +22,10 @@ from dlmengine import Engine, Pack, Sample, Steering
 from dlmengine.errors import Error, InputError, LoadError
 from dlmengine.learning import check, difference, training
 from dlmengine.learning.files import read_examples
+from dlmengine.learning.lessons import lesson_of
 from dlmengine.learning.neutral import NEUTRAL
+from dlmengine.learning.objective import Objective
+from dlmengine.learning.vocabulary import Vocabulary
 
 EXAMPLES, AGAINST = ["zz zzz z", "zzzz zz.", "z z zz", "zzz, z"], ["ab abba", "a baa b.", "bb a"]
 
@@ -143,6 +146,15 @@ def test_pairs_and_messages_give_one_pole_which_steers_only_the_reply(chat_model
         for more in ({}, {"positions": "reply"}, {"positions": "all"})
     )
     assert usual == reply != everywhere
+
+
+def test_on_a_chat_model_a_word_of_only_one_sentence_is_a_detail(chat_model):
+    engine = Engine.load(chat_model, device="cpu", prompt_format="chat")
+    vocabulary = Vocabulary(engine)
+    lesson = lesson_of(engine, vocabulary, ["z q", "z x", "z j"], [])
+    assert lesson.teacher.prompt("one request") == lesson.teacher.prompt("another")
+    is_detail = Objective(engine, vocabulary, lesson, None).is_detail
+    assert [bool(is_detail[engine.codec.plain_ids(c)]) for c in "zqx"] == [False, True, True]
 
 
 def test_an_instruction_needs_a_chat_model_and_no_examples(chat_model, tiny_engine):

@@ -17,7 +17,7 @@ from dlmengine import Engine, Pack, Request
 from dlmengine.errors import InputError
 from dlmengine.rewriting.reader import OBSCENE, SCHEDULE, TOWARD
 from dlmengine.rewriting.rewrite import PASS_TOKENS, Rewriter, RewriteRow, rewrite_options
-from dlmengine.rewriting.words import WORD, clauses
+from dlmengine.rewriting.words import WORD, clauses, has_negation, split
 from dlmengine.runtime.queries import Query, QueryRow
 from dlmengine.runtime.rows import Row
 from dlmengine.tasks.task import make_task
@@ -77,7 +77,12 @@ def test_all_else_stays_character_for_character(rewrite):
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [("The cat is not good.", "The cat is good."), ("*not good*, sadly", "*good*, sadly")],
+    [
+        ("The cat is not good.", "The cat is good."),
+        ("*not good*, sadly", "*good*, sadly"),
+        ("The cat wasn’t good.", "The cat was good."),
+        ("Won't look good.", "Will look good."),
+    ],
 )
 def test_drops_a_negation(rewrite, text, expected):
     def nothing(self, gaps):
@@ -86,7 +91,8 @@ def test_drops_a_negation(rewrite, text, expected):
 
     with patch("dlmengine.rewriting.reader.Reader.fillings", nothing):
         sample = rewrite(text)
-    assert (sample.text, sample.turned, sample.completion) == (expected, True, "")
+    assert (sample.text, sample.turned) == (expected, True)
+    assert sample.completion == sample.edits[0]["new"]
 
 
 @pytest.mark.parametrize("text", ["", " \n", "12 + 3", "😀😡", "The cat sat.", "x" * 900])
@@ -105,6 +111,11 @@ def test_the_share_is_a_ceiling_on_the_whole_text(rewrite):
     sample = rewrite("The cat is bad. " * 5, share=0.1)
     check(sample, 0.1)
     assert sample.edits and not sample.turned
+
+
+def test_is_not_turned_while_one_clause_is_against(rewrite):
+    sample = rewrite("The cat is good. " * 5 + "The dog is bad. The hen is bad.", share=0.01)
+    assert len(sample.edits) == 1 and not sample.turned
 
 
 def test_names_numbers_and_code_may_not_change():
@@ -267,3 +278,12 @@ def test_turns_an_opinion_on_the_default_model(default_engine):
         assert word not in sample.text and sample.turned
         assert not any(OBSCENE.search(edit["new"]) for edit in sample.edits)
     assert samples[3].text.startswith("We sat near the window. Maria ")
+
+
+@pytest.mark.network
+def test_adds_a_negation_but_leaves_facts_on_the_default_model(default_engine):
+    requests = [Request("I will be coming back for sure!", "negative")]
+    requests += [Request("I paid by card.", "positive"), Request("We sat down.", "negative")]
+    promise, *facts = default_engine.rewrite(requests, seed=0)
+    assert has_negation(split(promise.text))
+    assert not any(sample.edits or sample.turned for sample in facts)

@@ -66,10 +66,8 @@ def learn(
             Pack.merge, (_erasing(engine, name, *sides) for name, sides in classes.items())
         )
     vocabulary = Vocabulary(engine)
-    is_class = method == "train" and against is None and any(o for _, o in classes.values())
     lessons = {
-        name: lesson_of(engine, vocabulary, *sides, instruction, is_class)
-        for name, sides in classes.items()
+        name: lesson_of(engine, vocabulary, *sides, instruction) for name, sides in classes.items()
     }
     if method != "difference":
         announce(engine, list(lessons.values()))

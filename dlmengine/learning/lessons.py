@@ -61,9 +61,7 @@ def lesson_of(
     own: list[Item],
     others: list[Item],
     instruction: str | None = None,
-    is_class: bool = False,
 ) -> Lesson:
-    """`is_class` says that `others` are only the other classes of a table."""
     rng = random.Random(0)
     own, others = rng.sample(own, len(own)), rng.sample(others, len(others))
     count = min(max(round(HELD_OUT_SHARE * len(own)), 1), MOST_HELD_OUT)
@@ -71,9 +69,7 @@ def lesson_of(
     examples, held_out, against = (
         _tokenized(engine, part) for part in (own[count:], own[:count], others)
     )
-    # Against each other alone, classes lose what they share: a ticket would not read as one.
-    plain = list(NEUTRAL) if is_class else []
-    sentences = list(map(text_of, own[count:])), plain + list(map(text_of, others))
+    sentences = list(map(text_of, own[count:])), list(map(text_of, others))
     lesson = Lesson(sentences, examples, held_out, against, QUESTIONS)
     if instruction is not None:
         # The template ends every reply, also one that was only cut at `REPLY_TOKENS`.
@@ -90,7 +86,9 @@ def lesson_of(
     def tokens(texts: Sequence[str]) -> list[list[int]]:
         return [engine.codec.plain_ids(f" {text}") for text in texts]
 
-    sides = sentences[0], sentences[1] or list(NEUTRAL)
+    # Against other classes alone, a reply would lose the words that they all share.
+    plain = list(NEUTRAL) if engine.sampling.chat or not others else []
+    sides = sentences[0], plain + sentences[1]
     if is_corpus := min(map(len, sides)) >= CORPUS_TEXTS:
         scores = vocabulary.scores_by_counts(*map(tokens, sides))
     else:

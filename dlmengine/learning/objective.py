@@ -5,7 +5,8 @@ It reads three kinds of text.
 - The examples, under the model's own objective.
 - Drafts that the steered model has just written from neutral prompts. There it must stay close to
   the unsteered model, and not say a word again. A chat model is compared with itself as a teacher,
-  which has the pole in its prompt. Another's predictions are tilted toward the pole's words.
+  which has the pole in its prompt. If the examples are sentences, the predictions are also tilted
+  toward the pole's words.
 - Examples that lack the pole, whose words must not become likelier.
 """
 
@@ -97,8 +98,7 @@ class Objective:
         weights = self._weights(batch.examples).where(~self.is_detail[labels], DETAIL_WEIGHT)
         rise = (other - plain_other).gather(1, other_labels[:, None])[:, 0].relu()
         return (
-            self.example_share
-            * _mean(-own.gather(1, labels[:, None])[:, 0] * weights)
+            self.example_share * _mean(-own.gather(1, labels[:, None])[:, 0] * weights)
             + self._draft_loss(batch.drafts, drafted, plain_drafted)
             + _mean(rise[self._is_unrelated(other_labels)])
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Sequence
 from functools import cache, cached_property
 from itertools import takewhile
 from operator import eq
+from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -32,13 +33,19 @@ SCHEDULE = np.array([[0.4], [-0.4], [0.5]])
 
 # _ is a mask. After a text, "It was" would draw praise even from a neutral one.
 DESCRIBING, SUMMING_UP = "It was_.", " In short,_."
-NEUTRAL_TEXTS = "I bought it in March.", "They open at nine.", "It is made of steel."
+NEUTRAL_TEXTS = (
+    "I bought it in March.", "They open at nine.", "It is made of steel.", "We sat by the door."
+)  # fmt: skip
+# By itself, a word gives the model too little to sum up.
+EXCLAIMING, NEUTRAL_WORDS, WORD_LEAN = "So _!", ("table", "said", "early"), 0.08
+OPENER = "And "  # before a gap that opens a sentence, since capitalised tokens have no clear lean
 # A noun is a word that is likelier in one of the first places than in any of the others.
 NOUN_PLACES = "Tell me about the_.", "We talked about their_."
 OTHER_PLACES = "It was very_.", "It was_.", "I really_ it.", "It is_ good.", "It really_."
 NOUN_MARGIN = 1.2  # in nats
 RARE = 2e-4  # a probability below which a ratio is noise
 ANCHORS = 3  # words of each side
+EXTREMES, ODDS = 100, 0.5  # words of each side whose log-odds count in a stance, and how much
 SUMMARY_LEAN, LEAST_UNIT = 1.5, 0.2
 LONGEST = 96  # tokens of text in a query
 CONTEXT = 6  # tokens of each neighbouring clause
@@ -67,6 +74,12 @@ class Gap(NamedTuple):
     length: int  # in tokens
     like: str  # the word that its filling should resemble, if any
     wanted: int  # fillings
+    among: frozenset[str] | None = None  # the only words that may fill it
+
+
+class Filling(NamedTuple):
+    text: str
+    log_p: float
 
 
 class Vocabulary:
@@ -126,14 +139,21 @@ class Reader:
         anchors = [DESCRIBING.replace("_", self._spelt([token])) for token in extremes]
         queries = [self._summing_up(text) for text in (*anchors, *NEUTRAL_TEXTS)]
         queries += [self._probing(self._with_mask(f"{text} {DESCRIBING}")) for text in anchors]
-        chances = np.exp(np.stack((yield from self._ask(queries, _only_row))))
+        log_p = np.stack((yield from self._ask(queries, _only_row)))
         ends = np.cumsum([ANCHORS, ANCHORS, len(NEUTRAL_TEXTS), ANCHORS])
-        *kinds, after_far, after_near = (some.mean(0) for some in np.split(chances, ends))
+        *kinds, after_far, after_near = (some.mean(0) for some in np.split(np.exp(log_p), ends))
         # Steering favours a side's extreme words. Its everyday ones are those that follow these.
         self.leans += SUMMARY_LEAN * (kinds[1] - kinds[0]) / (sum(kinds) + 1e-12)
         self.leans += (after_near - after_far) / (after_near + after_far + RARE)
-        far, near, self.zero = (float(kind @ self.leans) for kind in kinds)
+        ranked = np.argsort(self.leans, kind="stable")
+        count = min(EXTREMES, len(ranked) // 4)
+        self.extremes = ranked[:count], ranked[-count:]
+        far, near, self.zero = (
+            fmean(map(self._lean, some)) for some in np.split(log_p, ends)[: len(kinds)]
+        )
         self.units = max(self.zero - far, LEAST_UNIT), max(near - self.zero, LEAST_UNIT)
+        plain = [EXCLAIMING.replace("_", word) for word in NEUTRAL_WORDS]
+        self.word_zero = fmean((yield from self.stances(plain)))
 
         queries = [self._probing(self._with_mask(place)) for place in NOUN_PLACES + OTHER_PLACES]
         log_p, count = np.stack((yield from self._ask(queries, _only_row))), len(NOUN_PLACES)
@@ -144,13 +164,12 @@ class Reader:
 
     def stances(self, texts: Sequence[str]) -> Asking[list[float]]:
         """The mean lean of the word that the unsteered model would sum each text up with."""
-        return (yield from self._ask(list(map(self._summing_up, texts)), self._mean_lean))
+        return (yield from self._ask(list(map(self._summing_up, texts)), self._stance))
 
     def word_stances(self, words: Sequence[str]) -> Asking[list[float]]:
-        """A word by itself gives the model little to sum up, so its own lean counts too."""
-        stances = yield from self.stances(words)
+        stances = yield from self.stances([EXCLAIMING.replace("_", word) for word in words])
         leans = [float(self.leans[self.vocabulary.word_ids(word)].mean()) for word in words]
-        return [0.8 * stance + 0.18 * lean for stance, lean in zip(stances, leans, strict=True)]
+        return [s - self.word_zero + WORD_LEAN * n for s, n in zip(stances, leans, strict=True)]
 
     def likelihoods(self, passage: Passage, texts: Sequence[str]) -> Asking[list[float]]:
         """The unsteered pseudo-log-likelihood of each text in the place of the passage's own.
@@ -173,31 +192,32 @@ class Reader:
         sums = yield from self._ask(queries, lambda log_p: float(log_p.sum()))
         return np.bincount(owners, sums, len(texts)).tolist()
 
-    def fillings(self, gaps: Sequence[Gap]) -> Asking[list[list[str]]]:
+    def fillings(self, gaps: Sequence[Gap]) -> Asking[list[list[Filling]]]:
         """Whole words for each gap, written under steering a token at a time from the right."""
-        written: list[list[list[int]]] = [[[]] for _ in gaps]
+        written: list[list[tuple[list[int], float]]] = [[([], 0.0)] for _ in gaps]
         sides = [self._sides(gap) for gap in gaps]
         for step in range(max((gap.length for gap in gaps), default=0)):
-            open_ = [(i, t) for i, gap in enumerate(gaps) if step < gap.length for t in written[i]]
+            open_ = [(i, *w) for i, gap in enumerate(gaps) if step < gap.length for w in written[i]]
             queries = []
-            for i, tokens in open_:
+            for i, tokens, _ in open_:
                 left, right, _ = sides[i]
                 ids = left + [self.mask] * (gaps[i].length - step)
                 queries.append(Query(ids + tokens + right, [len(ids) - 1], FILLING))
                 written[i] = []
             tops = yield from self._ask(queries, lambda p: p[0].topk(min(WEIGHED, p.shape[1])))
-            for (i, tokens), (log_p, top) in zip(open_, tops, strict=True):
+            for (i, tokens, total), (log_p, top) in zip(open_, tops, strict=True):
                 likeliest = dict(zip(top.tolist(), log_p.tolist(), strict=True))
                 best = self._best(gaps[i], likeliest, tokens, sides[i][2])
-                written[i] += [[token, *tokens] for token in best[: 1 if step else gaps[i].wanted]]
-        return [[self._spelt(tokens).strip() for tokens in each] for each in written]
+                for token in best[: 1 if step else gaps[i].wanted]:
+                    written[i].append(([token, *tokens], total + likeliest[token]))
+        return [[Filling(self._spelt(t).strip(), p) for t, p in each] for each in written]
 
     def _best(
         self, gap: Gap, log_p: dict[int, float], after: list[int], is_spaced: bool
     ) -> list[int]:
         """The tokens that can stand before `after` in the gap, best first."""
         is_first, old = len(after) + 1 == gap.length, gap.passage.text[gap.start : gap.end]
-        is_capital = is_first and old[:1].isupper()
+        is_capital = is_first and gap.passage.text[gap.start].isupper()
 
         def fits(token: int) -> bool:
             new = self._spelt([token, *after])
@@ -208,6 +228,7 @@ class Reader:
                 WORDS.fullmatch(new if is_first else "a" + new) is not None
                 and new[is_capital:] == new[is_capital:].lower()
                 and new.casefold() != old.casefold()
+                and (gap.among is None or new.casefold() in gap.among)
                 and not OBSCENE.search(new.casefold())
             )
 
@@ -221,10 +242,13 @@ class Reader:
         """The tokens on each side of a gap, and whether its first token must bring a space."""
         before, text, after = gap.passage
         head, half = before + text[: gap.start], max(self.room // 2 + CONTEXT - gap.length, 1)
+        if not gap.start and text[0].isupper():
+            head += OPENER
         is_spaced = self.joins_spaces and head.endswith(" ")
         left = self.ids(head[: len(head) - is_spaced])
         own = len(self.ids(text[: gap.start])), len(self.ids(text[gap.end :].rstrip()))
-        right = self.ids((text[gap.end :] + after).rstrip())[: min(own[1] + CONTEXT, half)]
+        tail = " " * (gap.start == gap.end) + text[gap.end :] + after
+        right = self.ids(tail.rstrip())[: min(own[1] + CONTEXT, half)]
         return self.opening + left[-min(own[0] + CONTEXT, half) :], right + self.closing, is_spaced
 
     def _around(self, passage: Passage, text: str) -> tuple[list[int], list[int], list[int]]:
@@ -247,8 +271,13 @@ class Reader:
         ids = self.opening + ids
         return Query(ids + self.closing, [ids.index(self.mask)], clock)
 
-    def _mean_lean(self, log_p: Tensor) -> float:
-        lean = float(log_p[0].exp().numpy() @ self.leans) - self.zero
+    def _lean(self, log_p: np.ndarray) -> float:
+        """The likeliest summary is often no opinion, as "never", so unlikely ones count too."""
+        far, near = (log_p[tokens].mean() for tokens in self.extremes)
+        return float(np.exp(log_p) @ self.leans + ODDS * (near - far))
+
+    def _stance(self, log_p: Tensor) -> float:
+        lean = self._lean(_only_row(log_p)) - self.zero
         return lean / self.units[lean > 0]
 
     def _spelt(self, tokens: Sequence[int]) -> str:

@@ -30,7 +30,7 @@ class Rewritten(Sample):
     """`prompt` is the original. `tokens` and `completion` are the new words alone."""
 
     edits: list[Edit] = field(default_factory=list)
-    turned: bool = False  # whether the model reads the result as on the pole's side
+    turned: bool = False  # whether the model reads it as on the pole's side, with no clause against
 
     @property
     def repetitive(self) -> bool:

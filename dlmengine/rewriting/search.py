@@ -2,48 +2,52 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from dlmengine.rewriting.reader import Asking, Gap, Passage, Reader
+from dlmengine.rewriting.candidates import Candidate, Draft, candidates_for
+from dlmengine.rewriting.reader import Asking, Passage, Reader
 from dlmengine.rewriting.words import (
-    DROPPABLE,
-    MODIFIERS,
     NUMBERS,
     Clause,
     Edit,
     Word,
-    deleting,
     edited,
     has_negation,
     is_content,
-    replacing,
+    is_modifier,
     split,
 )
 from dlmengine.samplers.random import Purpose, seed_key, uniform
 
 ROUNDS = 4
 NEGATED = 3  # words after a negation
-TARGETS, FILLINGS, FINALISTS = 2, 5, 3  # words that a round tries, fillings of each, and edits
+TARGETS, FINALISTS = 3, 3  # words that a round tries, and edits whose likelihood it reads
 
 # Stances, where -1 is the far side and 1 the pole. All were tuned on Yelp's development set.
-NEUTRAL = 0.15  # a clause that is no further than this on the far side stays
-ENOUGH = 0.3  # one that has been edited goes on until it is here
-PLENTY = 0.8  # beyond which a gain counts for nothing
+NEUTRAL = 0.2  # a clause that is no further than this on the far side stays
+FAINT = 0.08  # but the furthest one past this is edited, if no other takes a side
+CLEAR = 0.3  # short of this, only its opinions, negations and adverbs may change
+PLENTY = 0.6  # beyond which a gain counts for nothing
 LEAST_GAIN = 0.15
 # Of a word by itself: one that is edited even in a neutral clause, one that may not stay in an
 # edited clause, and one that says nothing.
-STRONG, MILD, SLIGHT = 0.45, 0.25, 0.12
-STRONG_NOUN = 0.8  # such as "masterpiece"; any other noun is what the text is about
-LEAST_NEW = 0.2  # of a word that an edit brings in
-LEAST_TURN = 0.5  # from an old word to a new one; less would only change the subject
+STRONG, MILD, SLIGHT = 0.5, 0.2, 0.15
+EXTREME = 0.7  # such as "masterpiece"; any milder noun is what the text is about
+LEAST_TURN = 0.4  # from an old word to a new one; less would only change the subject
+LEAST_LIKENESS = 0.16  # of their embeddings; a word that is less alike is seldom an opposite
 
 # An edit's score, in nats, has these weights.
-GAIN, FLUENCY, MOST_FLUENCY, ALIKE, TURN, PER_WORD = 12.0, 0.6, 2.0, 6.0, 4.0, 2.5
+GAIN, FLUENCY, ALIKE, TURN, PER_WORD, NEGATING = 17.0, 0.8, 6.0, 4.0, 2.0, 1.0
+FIT, LEAST_FIT = 0.8, -7.5  # a word's log-likelihood in its gap, which picks the finalists
+# Of a change in the clause's log-likelihood: the most gain that counts, and a loss that only
+# says that the new opinion is unexpected.
+MOST_FLUENCY, SURPRISE = 2.0, 4.0
 
 
 @dataclass(eq=False)
@@ -54,12 +58,13 @@ class Part:
     place: int
     stance: float = 0.0
     edits: list[Edit] = field(default_factory=list)
+    tried: set[Word] = field(default_factory=set)  # in vain
 
 
-class Candidate(NamedTuple):
-    edit: Edit
-    span: list[Word]  # the original's words that it changes
-    likeness: float = 0.5  # of the new word to the old
+class Finalist(NamedTuple):
+    candidate: Candidate
+    stance: float  # of the clause after it
+    score: float  # but for fluency
 
 
 class Search:
@@ -86,62 +91,88 @@ class Search:
 
     @property
     def is_turned(self) -> bool:
-        """Whether the clauses that take a side are, on balance, on the pole's."""
-        return sum(part.stance for part in self.parts if abs(part.stance) > NEUTRAL) > 0
+        """Whether the text is on the pole's side, with no clause or strong word left against it."""
+        return max((part.stance for part in self.parts), default=0) > NEUTRAL and not any(
+            part.stance < -NEUTRAL or self._opinions(part, EXTREME) for part in self.parts
+        )
 
     def run(self) -> Asking[None]:
         yield from self.reader.calibrate()
         parts = [part for part in self.parts if part.clause.words and self.push]
         for part in parts:
             [part.stance] = yield from self.reader.stances([self._text(part)])
-            if part.stance < NEUTRAL / 2:
+            if part.stance < PLENTY:
                 yield from self._read_words(word.folded for word in self._free(part))
-        parts = [
-            part
-            for part in parts
-            if part.stance < NEUTRAL * (self.push - 2)
-            or (part.stance < NEUTRAL / 2 and self._opinions(part, STRONG))
-        ]
+        stances = [part.stance for part in parts]
+        least = NEUTRAL if max(stances, default=0) > NEUTRAL else FAINT
+        least = min(max(-min(stances, default=0), least), NEUTRAL) * (2 - self.push)
+        parts = [part for part in parts if part.stance <= -least or self._opinions(part, STRONG)]
         for _ in range(ROUNDS):
             unfinished = []
             for part in sorted(parts, key=lambda part: part.stance):
-                if self.budget and (yield from self._improve(part)):
+                if not self.budget or not (targets := (yield from self._targets(part))):
+                    continue
+                if (yield from self._improve(part, targets)):
+                    unfinished.append(part)
+                elif part.stance < 0 and not part.tried:  # it gets one round with other words
+                    part.tried.update(targets)
                     unfinished.append(part)
             parts = unfinished
 
-    def _improve(self, part: Part) -> Asking[bool]:
+    def _improve(self, part: Part, targets: Sequence[Word]) -> Asking[bool]:
         """Make the best edit, if any is better than none."""
-        candidates = yield from self._candidates(part, (yield from self._targets(part)))
-        yield from self._read_words(w for each in candidates for w in split(each.edit["new"]))
-        merits = {self._text(part, c.edit): (c, self._merit(c)) for c in reversed(candidates)}
-        texts = [text for text, (_, merit) in merits.items() if merit > -np.inf]
-        stances = np.array((yield from self.reader.stances(texts)))
-        gains = stances.clip(max=PLENTY) - min(part.stance, PLENTY)
-        scores = GAIN * self.push * gains + np.array([merits[text][1] for text in texts])
-        is_gain = stances > part.stance + LEAST_GAIN
-        if part.stance >= ENOUGH:  # the clause has little left to gain, so its words decide
-            is_swap = np.array([not _changes_negation(merits[t][0].edit) for t in texts], bool)
-            is_gain |= is_swap & (stances > min(part.stance, PLENTY))
-        ranked = [i for i in np.argsort(-scores, kind="stable") if is_gain[i]]
-        if not (finalists := [i for i in ranked[:FINALISTS] if scores[i] > 0]):
+        if not (finalists := (yield from self._finalists(part, targets))):
             return False
         passage = self._passage(part)
-        own, *others = yield from self.reader.likelihoods(
-            passage, [passage.text, *(texts[i] for i in finalists)]
-        )
-        scores = scores[finalists] + FLUENCY * np.minimum(np.array(others) - own, MOST_FLUENCY)
+        texts = [self._text(part, each.candidate.edit) for each in finalists]
+        own, *others = yield from self.reader.likelihoods(passage, [passage.text, *texts])
+        pairs = zip(finalists, others, strict=True)
+        scores = np.array([f.score + self._fluency(f.candidate, new - own) for f, new in pairs])
         if scores.max() <= 0:
             return False
-        chosen = finalists[self._draw(part, np.where(scores > 0, scores, -np.inf))]
-        candidate, _ = merits[texts[chosen]]
+        candidate, part.stance, _ = finalists[
+            self._draw(part, np.where(scores > 0, scores, -np.inf))
+        ]
         part.edits.append(candidate.edit)
-        part.stance, self.budget = float(stances[chosen]), self.budget - len(candidate.span)
+        self.budget -= len(candidate.span)
         return True
+
+    def _finalists(self, part: Part, targets: Sequence[Word]) -> Asking[list[Finalist]]:
+        """The few best edits that move the clause toward the pole."""
+        candidates = yield from candidates_for(self._draft(part), targets, self.reader)
+        candidates = [c for c in candidates if not any(_overlap(c.edit, e) for e in part.edits)]
+        yield from self._read_words(w for each in candidates for w in split(each.edit["new"]))
+        by_text = {
+            self._text(part, each.edit): each
+            for each in reversed(candidates)
+            if self._merit(each) > -np.inf and (part.stance < 0 or not self._is_stretch(each))
+        }
+        found, stances = [], (yield from self.reader.stances(list(by_text)))
+        for candidate, stance in zip(by_text.values(), stances, strict=True):
+            gain = min(stance, PLENTY) - min(part.stance, PLENTY)
+            score = GAIN * self.push * gain + self._merit(candidate)
+            if score > 0 and stance > _least_stance(part, candidate.edit):
+                found.append(Finalist(candidate, stance, score))
+        return sorted(found, key=lambda f: -f.score - FIT * f.candidate.log_p)[:FINALISTS]
+
+    def _fluency(self, candidate: Candidate, change: float) -> float:
+        """The score for a change in the clause's log-likelihood."""
+        if change < -SURPRISE and self._is_stretch(candidate):
+            return -np.inf
+        least = -SURPRISE if candidate.is_regular else -np.inf
+        return FLUENCY * min(max(change, least), MOST_FLUENCY)
+
+    def _is_stretch(self, candidate: Candidate) -> bool:
+        """Whether the new word is unlike the old. A rare word's pieces say nothing of that."""
+        old = candidate.span[-1].folded
+        is_rare = len(self.reader.vocabulary.word_ids(old)) > 1 and self._stance(old) < -MILD
+        is_alike = candidate.likeness >= LEAST_LIKENESS
+        return not (is_alike or is_rare or _changes_negation(candidate.edit))
 
     def _read_words(self, words: Iterable[str]) -> Asking[None]:
         new = [w for w in dict.fromkeys(words) if w not in self.alone and is_content(w)]
         for word, stance in zip(new, (yield from self.reader.word_stances(new)), strict=True):
-            is_subject = self.reader.is_noun(word) and abs(stance) < STRONG_NOUN
+            is_subject = self.reader.is_noun(word) and abs(stance) < EXTREME
             self.alone[word] = math.nan if is_subject else stance  # which fails every test
 
     def _stance(self, word: str) -> float:
@@ -151,27 +182,38 @@ class Search:
         """An edit's score before the model reads it in place. It is -inf for one that would
         change what the text is about, or bring in a word from the far side."""
         old, new = split(candidate.edit["old"]), split(candidate.edit["new"])
-        removed = [self._stance(w) for w in old if w not in new and is_content(w)]
+        gone = [w for w in old if w not in new and is_content(w)]
+        removed = [self._stance(w) for w in gone if len(old) == 1 or not is_modifier(w)]
         added = [self._stance(w) for w in new if w not in old and is_content(w)]
-        turn = min(added, default=0) - max(removed, default=0)
-        if _changes_negation(candidate.edit):
-            turn += LEAST_TURN
-        elif not added:
-            return -np.inf
-        is_clear = all(s > LEAST_NEW for s in added) and all(s < SLIGHT for s in removed)
+        merit = ALIKE * candidate.likeness - PER_WORD * max(len(old), len(new))
         # Two new words that each say something, or the start of the old one, are often fragments.
         is_whole = len(added) <= 1 and not (added and old[-1].startswith(new[-1]))
-        if turn < LEAST_TURN or not is_clear or not is_whole or NUMBERS.intersection(new):
+        is_whole &= all(w in old or is_modifier(w) or has_negation([w]) for w in new[:-1])
+        if not is_whole or NUMBERS.intersection(new) or not all(s < SLIGHT for s in removed):
             return -np.inf
-        return TURN * min(turn, 1) + ALIKE * candidate.likeness - PER_WORD * max(len(old), len(new))
+        if _changes_negation(candidate.edit):
+            is_clear = all(stance > -SLIGHT for stance in added)
+            is_clear &= not (has_negation(new) and removed)
+            return merit + TURN * LEAST_TURN - NEGATING * has_negation(new) if is_clear else -np.inf
+        if not added or not added[0] > SLIGHT or candidate.log_p < LEAST_FIT * len(new):
+            return -np.inf
+        turn = added[0] - max(removed, default=-LEAST_TURN * bool(set(old) - set(new)))
+        return merit + TURN * min(turn, 1) if turn >= LEAST_TURN else -np.inf
 
     def _targets(self, part: Part) -> Asking[list[Word]]:
         """The words that hold the clause back most: by their own stance, and by their absence."""
         free = self._free(part)
-        if part.stance >= ENOUGH * self.push:  # where one word's absence no longer shows
-            return [*self._opinions(part, MILD), *(w for w in free if w.is_negation)][:TARGETS]
+        if any(map(_adds_negation, part.edits)):
+            return []  # another edit would undo that one
+        if part.stance > -CLEAR * (2 - self.push):  # its plain words may be only facts
+            opinions = self._opinions(part, MILD if part.edits else CLEAR)
+            words = [*opinions, *(w for w in free if w.is_negation)]
+            if part.stance < 0 and not part.edits:
+                words += [word for word in free if word.is_adverb]  # as in "will definitely"
+            return [word for word in words if word not in part.tried][:TARGETS]
         most = -SLIGHT if part.edits else SLIGHT  # a word may take a side only in its place
         words = [w for w in free if w.is_negation or self.alone.get(w.folded, math.nan) < most]
+        words = [word for word in words if word not in part.tried]
         if len(words) <= TARGETS:
             return words
         without = [Edit(start=word.start, end=word.end, old="", new="") for word in words]
@@ -194,43 +236,11 @@ class Search:
         ]
         return sorted(words, key=lambda word: self._stance(word.folded))
 
-    def _candidates(self, part: Part, targets: Sequence[Word]) -> Asking[list[Candidate]]:
-        """Each target is dropped, or masked alone and with a neighbour, or given a word before."""
-        passage, found, gaps, plans = self._passage(part), [], [], []
-        for target in targets:
-            if target.folded in DROPPABLE and (edit := deleting(self.text, target)):
-                found.append(Candidate(edit, [target]))
-            for span, length, count in self._shapes(part, target):
-                start, end = (self._offset(part, at) for at in (span[0].start, span[-1].end))
-                like = span[-1].text if target is span[-1] else ""
-                gaps.append(Gap(passage, start, end, length, like, count))
-                plans.append((span, ""))
-            start = self._offset(part, target.start)
-            if passage.text[start].islower() and not target.is_negation and not part.edits:
-                gaps.append(Gap(passage, start, start, 1, "", 2))
-                plans.append(([target], f" {target.text}"))
-        fillings = yield from self.reader.fillings(gaps)
-        for (span, kept), gap, options in zip(plans, gaps, fillings, strict=True):
-            for new in options:
-                candidate = Candidate(replacing(self.text, span, new + kept), span)
-                if gap.like:
-                    vocabulary = self.reader.vocabulary
-                    [alike] = vocabulary.likeness(vocabulary.word_ids(new.lower())[-1:], gap.like)
-                    candidate = candidate._replace(likeness=float(alike))
-                found.append(candidate)
-        return [c for c in found if not any(_overlap(c.edit, edit) for edit in part.edits)]
-
-    def _shapes(self, part: Part, target: Word) -> Iterator[tuple[list[Word], int, int]]:
-        """Each span around a word, a length in tokens for it, and how many fillings to try."""
-        yield [target], 1, FILLINGS
-        yield [target], 2, 1
-        for word in self._free(part) if self.budget > 1 else ():
-            if word.folded not in MODIFIERS:
-                continue
-            if target.is_negation and self.text[target.end : word.start] == " ":
-                yield [target, word], 1, 2
-            elif self.text[word.end : target.start] == " ":
-                yield [word, target], 2 if word.folded in ("a", "an") else 1, 2
+    def _draft(self, part: Part) -> Draft:
+        is_stuck = part.stance < 0 and bool(part.edits or part.tried)
+        neighbours = self._free(part) if self.budget > 1 else []
+        offset = partial(self._offset, part)
+        return Draft(self.text, self._passage(part), offset, neighbours, bool(part.edits), is_stuck)
 
     def _free(self, part: Part) -> list[Word]:
         return [
@@ -265,8 +275,21 @@ class Search:
         return int(weights.searchsorted(chance * weights[-1], side="right"))
 
 
+def _least_stance(part: Part, edit: Edit) -> float:
+    """Where an edit must bring its clause."""
+    if not _changes_negation(edit):
+        # A clause that has little left to gain need only keep its side.
+        return min(part.stance, PLENTY) if part.stance >= CLEAR else part.stance + LEAST_GAIN
+    # A new negation that leaves it on the far side has denied the wrong thing.
+    return max(part.stance + LEAST_GAIN, 0 if _adds_negation(edit) else -np.inf)
+
+
 def _changes_negation(edit: Edit) -> bool:
     return has_negation(split(edit["old"])) != has_negation(split(edit["new"]))
+
+
+def _adds_negation(edit: Edit) -> bool:
+    return has_negation(split(edit["new"])) > has_negation(split(edit["old"]))
 
 
 def _overlap(one: Edit, other: Edit) -> bool:

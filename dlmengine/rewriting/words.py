@@ -28,8 +28,15 @@ def _listed(words: str) -> frozenset[str]:
 
 NEGATIONS = _listed("not no never nothing nobody none cannot hardly barely without")
 DROPPABLE = _listed("not no never hardly barely don't")
+NEGATORS = _listed("not no never")  # that an edit may bring in
+ARTICLES = _listed("a an the any")
+AUXILIARIES = _listed("am is are was were will would can could do does did it's that's")
+IRREGULAR = {"won't": "will", "can't": "can", "cannot": "can", "ain't": "", "shan't": "shall"}
 # These may go with the word beside them.
-MODIFIERS = _listed("a an the any very really quite pretty so too even ever much more most")
+MODIFIERS = _listed("a an the any very really quite pretty so too even ever much more most always")
+NOT_ADVERBS = _listed(
+    "family friendly unfriendly lovely ugly silly smelly oily costly lively lonely reply supply"
+)
 PRONOUNS = _listed("i you he she it we they me him her us them my your his its our their i'm i've")
 NUMBERS = _listed(
     """zero one two three four five six seven eight nine ten eleven twelve fifteen twenty thirty
@@ -38,7 +45,9 @@ NUMBERS = _listed(
 FUNCTION_WORDS = _listed(
     """this that these those some all and or but as if than then of to in on at by for with from
     about up out off is are was were be been being am do does did have has had will would can could
-    just also still there here what which who when how it's that's"""
+    just also still there here what which who when how it's that's because after before again
+    while though although since until into over through during why where now you'll you're they're
+    we're i'd i'll there's something anything everything another other each every both such"""
 ).union(MODIFIERS, PRONOUNS)
 
 
@@ -62,6 +71,20 @@ class Word(NamedTuple):
     def is_negation(self) -> bool:
         return has_negation([self.folded])
 
+    @property
+    def is_modifier(self) -> bool:
+        return is_modifier(self.folded)
+
+    @property
+    def is_adverb(self) -> bool:
+        return self.is_modifier and self.folded not in ARTICLES
+
+    @property
+    def affirmed(self) -> str:
+        """The verb in a negative contraction, if this is one."""
+        verb = self.folded.removesuffix("n't")
+        return IRREGULAR.get(self.folded, verb if verb != self.folded else "")
+
 
 class Clause(NamedTuple):
     start: int
@@ -76,6 +99,10 @@ def split(text: str) -> list[str]:
 
 def has_negation(words: Iterable[str]) -> bool:
     return any(word in NEGATIONS or word.endswith("n't") for word in words)
+
+
+def is_modifier(word: str) -> bool:
+    return word in MODIFIERS or (word.endswith("ly") and word not in NOT_ADVERBS)
 
 
 def is_content(word: str) -> bool:
