@@ -81,7 +81,8 @@ class Objective:
             self.is_own_word = lesson.scores > 0
         self.is_detail = torch.zeros_like(self.is_own_word)
         if lesson.teacher is not None and lesson.scores is not None:
-            self.is_detail = sum(vocabulary.words_in(e.target).int() for e in lesson.examples) == 1
+            words = (vocabulary.words_in(example.target) for example in lesson.examples)
+            self.is_detail = sum(words, self.is_detail.int()) == 1
 
     def __call__(self, batch: Batch, vectors: Tensor) -> Tensor:
         predictor, every = self.predictor, [canvas for part in batch for canvas in part]
