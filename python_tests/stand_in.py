@@ -265,6 +265,7 @@ def _has_kernel(kind, op):
 # Files and tests that the whole suite leaves out on the stand-in, as they are about the CPU itself.
 OF_THE_CPU = (
     "test_product.py::test_doctor_checks_every_path",
+    "test_build.py",  # it tests the choice of a device, which the stand-in overrides
     "test_same_bits.py",
     "test_cores.py",
     "test_weights_cache.py",
