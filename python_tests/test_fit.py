@@ -206,7 +206,7 @@ def test_a_fit_with_no_sound_strength_fails(tiny_engine, corpus, tmp_path, monke
 
 def test_a_sweep_takes_any_pack_with_a_judge_and_refuses_to_mix(tiny_with_tokenizer, tmp_path):
     model = shutil.copytree(tiny_with_tokenizer["llada"], tmp_path / "llada")
-    judge = write_classifier(tmp_path / "judge", model, ["calm", "wild"])
+    judge = write_classifier(tmp_path / "judge", tiny_with_tokenizer["roberta"], ["calm", "wild"])
     pack = DATA / "release_2/learned.safetensors"
     flags = ["sweep", pack, "--model", model, "--device", "cpu", "-n", 2, "--out", tmp_path]
     assert "no judge for 'calm'. Name one with --judge" in run(*flags).status
