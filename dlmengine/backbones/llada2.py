@@ -97,5 +97,5 @@ class Mixture(nn.Module):
         chosen = scores.gather(1, experts)
         return Route(experts, config.routed_scaling_factor * chosen / (chosen.sum(1, True) + 1e-20))
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.shared(x, residual).add_(self.experts(x, self.route(x)))
