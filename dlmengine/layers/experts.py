@@ -56,6 +56,9 @@ class GroupedLinear(nn.Module):
             self.is_one_product = (
                 tuned and is_aligned and has_grouped_product(weight.device, weight.dtype)
             )
+            self.maps = [Linear(own, None, tuned) for own in weight.chunk(count)]
+            if self.maps[0].onednn:  # each then has a repacked copy
+                self.weight = weight.new_empty(0)
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         if x.requires_grad or not self.is_one_product:
@@ -68,7 +71,7 @@ class GroupedLinear(nn.Module):
     def one_by_one(self, x: Tensor, counts: Tensor) -> Tensor:
         shares = [(n, own) for n, own in enumerate(x.split(counts.tolist())) if len(own)]
         if isinstance(self.weight, Tensor):
-            return self._finished(torch.cat([F.linear(own, self.weight[n]) for n, own in shares]))
+            return self._finished(torch.cat([self.maps[n](own) for n, own in shares]))
         panels, outputs = len(self.weight.codes) // self.count, []
         for n, own in shares:
             matrix = replace(self.weight.part(n * panels, self.weight.rows), gated=self.gated)
