@@ -11,7 +11,7 @@ from dlmengine.errors import BuildError
 from dlmengine.layers.devices import runs
 from dlmengine.layers.linear import Linear
 from dlmengine.layers.packed import Packed
-from dlmengine.layers.product import Gelu, activated, check_once, kernel_product
+from dlmengine.layers.product import Gelu, activated, kernel_product
 
 
 def has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
@@ -41,15 +41,15 @@ class GroupedLinear(nn.Module):
         gated: bool,
     ) -> None:
         super().__init__()
-        self.count, self.outputs, self.tuned, self.gelu = count, outputs, tuned, gelu
+        self.count, self.outputs, self.gelu = count, outputs, gelu
         self.gated = outputs * gated
         self.weight: Tensor | Packed
         if isinstance(weight, Packed):
             rows = weight.rows // count if gated else outputs
             self.weight = replace(weight, rows=rows, gated=self.gated)
             self.is_one_product = tuned and weight.codes.is_cpu
-            if self.is_one_product:
-                check_once()
+            parts = (weight.part(n * len(weight.codes) // count, rows) for n in range(count))
+            self.maps = [Linear(replace(own, gated=self.gated), None, tuned, gelu) for own in parts]
         else:
             self.weight = weight.unflatten(0, (count, -1))
             is_aligned = weight.shape[1] % 8 == 0  # to 16 bytes
@@ -69,14 +69,9 @@ class GroupedLinear(nn.Module):
         return self._finished(F.grouped_mm(x.contiguous(), self.weight.mT, offs=ends))
 
     def one_by_one(self, x: Tensor, counts: Tensor) -> Tensor:
-        shares = [(n, own) for n, own in enumerate(x.split(counts.tolist())) if len(own)]
-        if isinstance(self.weight, Tensor):
-            return self._finished(torch.cat([self.maps[n](own) for n, own in shares]))
-        panels, outputs = len(self.weight.codes) // self.count, []
-        for n, own in shares:
-            matrix = replace(self.weight.part(n * panels, self.weight.rows), gated=self.gated)
-            outputs.append(Linear(matrix, None, self.tuned, self.gelu)(own))
-        return torch.cat(outputs)
+        shares = zip(self.maps, x.split(counts.tolist()), strict=True)
+        y = torch.cat([linear(own) for linear, own in shares if len(own)])
+        return y if isinstance(self.weight, Packed) else self._finished(y)
 
     def _finished(self, y: Tensor) -> Tensor:
         return activated(y, self.gelu, self.gated)[:, : self.outputs]

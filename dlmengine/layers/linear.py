@@ -1,7 +1,6 @@
 """Linear maps and embeddings, over a tensor or a packed matrix."""
 
 import platform
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from dlmengine.layers.hadamard import padded
 from dlmengine.layers.packed import FLOATS, Packed
 from dlmengine.layers.product import (
     Gelu,
+    Product,
     activated,
     check_once,
     has_integer_product,
@@ -53,7 +53,7 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         self.onednn = tuned and isinstance(weight, Tensor) and onednn_serves(weight)
-        self.product: Callable[..., Tensor] = _onednn_product if self.onednn else _float_product
+        self.product: Product = _onednn_product if self.onednn else _float_product
         if self.onednn and not shared:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, 128)
         elif isinstance(weight, Packed):
