@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <vector>
 
 namespace dlmengine::checks {
 
@@ -21,6 +22,13 @@ const T* data_of(const char* name, const Tensor& t, ScalarType type) {
 inline bool has_shape(const Tensor& t, std::initializer_list<int64_t> shape) {
   const auto sizes = t.sizes();
   return std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end());
+}
+
+template <typename Kernel>
+const Kernel& kernel_at(const std::vector<Kernel>& kernels, int64_t number) {
+  STD_TORCH_CHECK(0 <= number && number < static_cast<int64_t>(kernels.size()),
+                  "this CPU has no kernel ", number);
+  return kernels[number];
 }
 
 }  // namespace dlmengine::checks

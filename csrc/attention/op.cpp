@@ -22,12 +22,6 @@ constexpr int64_t kWorthAThread = 1 << 18;
 // Gathering a key, or a row of a matrix, takes about as long as using it for this many rows.
 constexpr int64_t kGatherRows = 12;
 
-const Kernel& kernel_at(int64_t number) {
-  STD_TORCH_CHECK(0 <= number && number < static_cast<int64_t>(kernels().size()),
-                  "this CPU has no kernel ", number);
-  return kernels()[number];
-}
-
 Heads heads_of(const char* name, const Tensor& t) {
   STD_TORCH_CHECK(t.scalar_type() == ScalarType::Float && t.is_cpu() && t.dim() == 3 &&
                       t.size(1) > 0 && t.size(2) > 0 && (t.size(2) == 1 || t.stride(2) == 1),
@@ -122,7 +116,7 @@ Tensor attend(Tensor q, Tensor k, Tensor v, int64_t lanes, int64_t length, Optio
   Tensor y = torch::stable::new_empty(q, {tokens, a.heads * a.size});
   a.y = static_cast<float*>(y.data_ptr());
   a.seen = seen.data();
-  run(a, pieces, kernel_at(kernel));
+  run(a, pieces, kernel_at(kernels(), kernel));
   return y;
 }
 
@@ -138,7 +132,7 @@ Tensor linear(Tensor x, Tensor w, int64_t kernel) {
   Tensor y = torch::stable::new_empty(x, shape);
   p.y = static_cast<float*>(y.data_ptr());
 
-  const auto multiply = kernel_at(kernel).multiply;
+  const auto multiply = kernel_at(kernels(), kernel).multiply;
   const Range tokens{0, x.numel() / p.inputs};
   const int64_t panels = (p.outputs + kWidest - 1) / kWidest;
   const int64_t rows = std::min<int64_t>(tokens.end, kMostRows);

@@ -40,9 +40,6 @@ struct Numbering {
 
 // The products have some tokens each, and matrices of one shape.
 void run(const std::vector<Product>& products, const Kernel& kernel) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
   Numbering lines, tokens, pieces;
   for (const Product& p : products) {
     lines.add(kernel.scratch_bytes(p) / sizeof(Line) + 1);
@@ -74,12 +71,6 @@ void run(const std::vector<Product>& products, const Kernel& kernel) {
       pieces.split(first, std::min(first + some, count), multiply);
     }
   });
-}
-
-const Kernel& kernel_at(int64_t number) {
-  STD_TORCH_CHECK(0 <= number && number < static_cast<int64_t>(kernels().size()),
-                  "this CPU has no kernel ", number);
-  return kernels()[number];
 }
 
 // The first of `stacked` matrices.
@@ -140,7 +131,7 @@ Tensor product(Tensor x, Tensor codes, OptionalTensor scales, OptionalTensor gai
     if (scales) p.w.scales += p.w.panels() * 2 * kPanel;
   }
   STD_TORCH_CHECK(left == 0, "counts must add up to ", tokens, " tokens");
-  const Kernel& chosen = kernel_at(kernel);
+  const Kernel& chosen = kernel_at(kernels(), kernel);
   if (tokens > 0) run(products, chosen);
   return y;
 }
@@ -150,7 +141,7 @@ void pack_(Tensor codes, OptionalTensor scales, OptionalTensor gains, Tensor mat
   STD_TORCH_CHECK(matrix.dim() == 2, "matrix must be [rows, inputs]");
   const float* from = data_of<float>("matrix", matrix, ScalarType::Float);
   const Matrix w = matrix_of(codes, scales, gains, matrix.size(0), matrix.size(1));
-  const auto pack = kernel_at(kernel).pack;
+  const auto pack = kernel_at(kernels(), kernel).pack;
   parallel_for(0, w.panels(), 1 + kInputs / (kPanel * w.inputs),
                [&](int64_t begin, int64_t end) { pack(from, w, begin, end); });
 }

@@ -25,6 +25,12 @@ constexpr int kMostInputs = 1 << 17;  // whose products' sum fits in 32 bits
 constexpr int8_t kLevels[16] = {3, 8, 13, 18, 23, 29, 35, 41, 47, 54, 61, 70, 79, 90, 105, 127};
 constexpr float kDeviation = 39;
 
+// Memory on a cache line, so that no vector straddles two.
+constexpr int kLine = 64;
+struct alignas(kLine) Line {
+  char bytes[kLine];
+};
+
 enum class Activation { kNone, kGelu, kGeluTanh, kSilu };
 
 // W, padded to whole panels and groups. A group of one row is 2 * bits words of four bytes:

@@ -7,7 +7,6 @@
 //   levels(i)     kLevels[i], in each byte
 
 constexpr int kVectors = 2, kWidth = kVectors * kLanes;
-constexpr int kLine = 64;
 
 // The weights to ask for while computing: `lines` cache lines at each step.
 struct Prefetch {

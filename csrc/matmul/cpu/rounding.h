@@ -121,11 +121,6 @@ inline float round_to_5_bits(float* __restrict x, int64_t count, int8_t* __restr
          sum_of(count, [&](int64_t i) { return float(integers[i] * integers[i]); });
 }
 
-// Memory on a cache line, so that no vector straddles two.
-struct alignas(kLine) Line {
-  float floats[kLine / sizeof(float)];
-};
-
 inline std::unique_ptr<Line[]> lines_for(int64_t bytes) {
   return std::unique_ptr<Line[]>(new Line[(bytes + kLine - 1) / kLine]);
 }
